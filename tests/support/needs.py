@@ -1,0 +1,49 @@
+"""Things that a machine may lack."""
+
+import fcntl
+import functools
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+NODE_DIR = ROOT / "tests" / "node"
+SDK_DIR = NODE_DIR / "node_modules" / "@agentclientprotocol" / "sdk"
+IN_CI = bool(os.environ.get("CI"))
+
+# npm needs the user's registry settings, which the tests' throw-away HOME hides.
+_USER_ENVIRONMENT = dict(os.environ)
+
+
+def require(present, reason):
+    """Return `present` if it is true. Otherwise skip the test, or in CI fail it."""
+    if not present:
+        (pytest.fail if IN_CI else pytest.skip)(reason)
+    return present
+
+
+@functools.cache
+def why_no_typescript_sdk():
+    """Install tests/node's packages on first use. None if they are ready, else the reason."""
+    if not (shutil.which("node") and shutil.which("npm")):
+        return "Node and npm are not installed"
+    with (NODE_DIR / "package.json").open() as manifest:
+        fcntl.flock(manifest, fcntl.LOCK_EX)  # Parallel test processes share the folder.
+        installed = NODE_DIR / "node_modules" / ".installed"
+        wanted = manifest.read()
+        if installed.exists() and installed.read_text() == wanted:
+            return None
+        npm = subprocess.run(
+            ["npm", "install", "--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts"],
+            cwd=NODE_DIR,
+            env=_USER_ENVIRONMENT,
+            capture_output=True,
+            text=True,
+        )
+        if npm.returncode:
+            return f"npm install failed in tests/node: {npm.stderr[-500:]}"
+        installed.write_text(wanted)
+    return None
