@@ -59,6 +59,13 @@ class Steps:
         for number in range(start, stop):
             await self.turn.say(f"{number:{width}} ")
 
+    async def count_until(self, gate):
+        """Count from 0, a few chunks to each commit, until the gate opens."""
+        number = 0
+        while not Path(gate).exists():
+            await self.count(number, number := number + 5)
+            await self.turn.flush()
+
     async def repeat(self, times, *steps):
         for _ in range(times):
             await self.run(steps)

@@ -26,6 +26,16 @@ def text_block(text):
     return {"type": "text", "text": text}
 
 
+def emit(kind, **fields):
+    """The step that emits an update."""
+    return ("emit", {"sessionUpdate": kind, **fields})
+
+
+def counted(start, stop, width=0):
+    """What the "count" step says."""
+    return "".join(f"{number:{width}} " for number in range(start, stop))
+
+
 def blocks(*parts):
     """A prompt: tuples are steps for the scripted backend, strings text, and dicts blocks."""
     steps = [part for part in parts if isinstance(part, tuple)]
@@ -104,6 +114,13 @@ class Prompt(Call):
 
     def stop_reason(self):
         return self.outcome().get("stopReason")
+
+    def was_dropped(self):
+        """Wait for the response, and say whether it reports a cancelled prompt, not a turn."""
+        response = self.response()
+        if "error" in response:
+            return response["error"]["code"] == -32800
+        return response["result"].get("stopReason") == "cancelled"
 
     def text(self):
         """All that the agent said between the sending of this prompt and the end of its turn."""

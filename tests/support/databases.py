@@ -36,6 +36,13 @@ def sql(db, statement, *values):
         return cursor.fetchall() if cursor.description else []
 
 
+def tables(db):
+    """The names of the database's ordinary tables."""
+    sqlite = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    postgres = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema"
+    return [name for (name,) in sql(db, postgres if is_postgres(db) else sqlite)]
+
+
 def postgres_program(name):
     """The path of `initdb`, `psql` and so on. Debian keeps the server's programs off PATH."""
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
