@@ -1,0 +1,61 @@
+"""A durable, multi-client session layer for agents that speak the Agent Client Protocol."""
+
+from acp_host._version import __version__
+
+# Names load on first use, so that the relay and `--help` start without SQLAlchemy or `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from acp_host.conversation.events import Event
+    from acp_host.conversation.fold import Entity
+    from acp_host.host.backend import Backend
+    from acp_host.host.caller import Caller
+    from acp_host.host.host import Host
+    from acp_host.host.peer import Peer
+    from acp_host.host.turn import Session, ToolCall, Turn
+    from acp_host.protocol.capabilities import Capabilities
+    from acp_host.protocol.errors import RpcError
+    from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
+    from acp_host.store.store import Store
+
+__all__ = [
+    "Backend",
+    "Caller",
+    "Capabilities",
+    "ConflictError",
+    "Entity",
+    "Event",
+    "Host",
+    "Peer",
+    "RpcError",
+    "Session",
+    "Store",
+    "StoreError",
+    "ToolCall",
+    "Turn",
+    "UnknownSessionError",
+    "__version__",
+]
+
+_HOMES = {
+    "conversation.events": ["Event"],
+    "conversation.fold": ["Entity"],
+    "host.backend": ["Backend"],
+    "host.caller": ["Caller"],
+    "host.host": ["Host"],
+    "host.peer": ["Peer"],
+    "host.turn": ["Session", "ToolCall", "Turn"],
+    "protocol.capabilities": ["Capabilities"],
+    "protocol.errors": ["RpcError"],
+    "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],
+    "store.store": ["Store"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"acp_host.{module}"), name)
+        raise AttributeError(f"module 'acp_host' has no attribute {name!r}")

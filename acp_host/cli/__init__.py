@@ -1,0 +1,37 @@
+"""The `acp-host` command. Each subcommand's module is imported only when it is needed."""
+
+from importlib import import_module
+from typing import Any, Final
+
+import click
+
+from acp_host._version import __version__
+from acp_host.store.errors import StoreError
+
+# Command -> the module of this package that defines it.
+_COMMANDS: Final = {
+    "stdio": "stdio",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        members = vars(import_module(f"acp_host.cli.{_COMMANDS[cmd_name]}")).values()
+        return next(m for m in members if isinstance(m, click.Command) and m.name == cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StoreError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="acp-host")
+def main() -> None:
+    """A durable, multi-client session host for Agent Client Protocol agents."""

@@ -1,0 +1,1 @@
+"""How clients reach a host."""

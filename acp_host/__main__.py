@@ -1,0 +1,3 @@
+from acp_host.cli import main
+
+main()

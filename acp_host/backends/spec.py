@@ -1,0 +1,59 @@
+"""From `--backend SPEC` or an agent's command line to a backend."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Final
+
+from acp_host.host.backend import Backend, Reply
+
+ENTRY_POINTS: Final = "acp_host.backends"
+
+
+class SpecError(ValueError):
+    """The spec names no usable backend."""
+
+
+def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Reply:
+    if agent_command:
+        from acp_host.backends.agent import WrappedAgent
+
+        return WrappedAgent(agent_command)
+    if spec == "echo":
+        from acp_host.backends.echo import Echo
+
+        return Echo()
+    if spec.startswith("model:"):
+        from acp_host.backends.model import from_spec
+
+        return from_spec(spec.removeprefix("model:"))
+    found = _attribute(spec) if ":" in spec else _entry_point(spec)
+    if isinstance(found, type) and issubclass(found, Backend):
+        return found()
+    if isinstance(found, Backend) or (callable(found) and not isinstance(found, type)):
+        return found
+    raise SpecError(f"{spec} is neither an async function nor a Backend")
+
+
+def _attribute(spec: str) -> object:
+    module, _, path = spec.partition(":")
+    # Last, so that a file in the project at hand cannot stand in for an installed package.
+    sys.path.append(os.getcwd())
+    try:
+        found: object = import_module(module)
+        for name in path.split("."):
+            found = getattr(found, name)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise SpecError(f"Cannot load the backend {spec}: {error}") from error
+    return found
+
+
+def _entry_point(name: str) -> object:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=ENTRY_POINTS)
+    if name not in installed.names:
+        forms = ", ".join(["echo", *sorted(installed.names), "model:PROVIDER:NAME"])
+        raise SpecError(f"There is no backend {name!r}. Use {forms} or package.module:attribute")
+    return installed[name].load()

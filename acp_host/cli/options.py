@@ -1,0 +1,77 @@
+"""Options that several commands share. Each has an `ACP_HOST_*` variable."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from acp_host.host.host import Host
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
+    variable = "ACP_HOST_" + flag.removeprefix("--").upper().replace("-", "_")
+    return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
+
+
+def db_option(command: F) -> F:
+    what = "A SQLite file or a postgresql:// URL. The default is in your data directory."
+    return option("--db", metavar="PATH_OR_URL", help=what)(command)
+
+
+def host_options(command: F) -> F:
+    """The options of `make_host`."""
+    decorators: list[Callable[[F], F]] = [
+        db_option,
+        option(
+            "--backend",
+            metavar="SPEC",
+            help="echo (the default), model:PROVIDER:NAME, package.module:attribute "
+            "or an entry point's name.",
+        ),
+        option(
+            "--max-protocol",
+            type=click.IntRange(1, 2),
+            default=2,
+            help="The highest ACP version to speak.",
+        ),
+        option(
+            "--unattended",
+            type=click.FloatRange(0),
+            default=600,
+            metavar="SECONDS",
+            show_default=True,
+            help="How long work goes on with no client.",
+        ),
+        option(
+            "--lease",
+            type=click.FloatRange(1),
+            default=15,
+            metavar="SECONDS",
+            show_default=True,
+            help="How long a paused process keeps a running turn before this one takes over.",
+        ),
+        click.argument("agent_command", nargs=-1, metavar="[-- AGENT COMMAND...]"),
+    ]
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
+
+
+def make_host(
+    db: str | None, backend: str | None, agent_command: tuple[str, ...], **settings: Any
+) -> "Host":
+    import logging
+
+    from acp_host.backends.spec import SpecError, load_backend
+    from acp_host.host.host import Host
+
+    if backend and agent_command:
+        raise click.UsageError("Give either --backend or an agent's command, not both")
+    logging.basicConfig(format="%(asctime)s %(name)s %(levelname)s %(message)s")
+    try:
+        return Host(load_backend(backend or "echo", agent_command), db, **settings)
+    except SpecError as error:
+        raise click.UsageError(str(error)) from None

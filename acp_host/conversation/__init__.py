@@ -1,0 +1,1 @@
+"""Events, and the pure folds that turn them into a conversation and its state. No I/O."""

@@ -1,0 +1,194 @@
+"""The log's vocabulary: v2-shaped session updates, and the host's own facts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from hashlib import sha256
+from typing import Any, Final
+
+from acp_host.codec import Json, dumps, dumps_each
+
+FACT_PREFIX: Final = "_host/"
+
+
+class Fact:
+    """Kinds of event that the host records about itself. Clients never receive them as such."""
+
+    CREATED: Final = "_host/created"  # cwd, owner?, forkedFrom?
+    SETTINGS: Final = "_host/settings"  # additionalDirectories?, systemPrompt?, backend?
+    HELD: Final = "_host/prompt_held"  # promptId, prompt, key?, host
+    DROPPED: Final = "_host/prompt_dropped"  # promptId, reason: cancelled, withdrawn or expired
+    INSERTED: Final = "_host/prompt_inserted"  # promptId, key?
+    ASKED: Final = "_host/asked"  # askId, method, params
+    ANSWERED: Final = "_host/answered"  # askId, result
+    NOTE: Final = "_host/note"  # noteId, value: a backend's private state
+    CHILD: Final = "_host/child"  # sessionId, update: an update of a subagent's session
+    CANCELLED: Final = "_host/cancelled"
+    CLOSED: Final = "_host/closed"
+    ARCHIVED: Final = "_host/archived"
+    UNARCHIVED: Final = "_host/unarchived"
+    DELETED: Final = "_host/deleted"
+    RESTORED: Final = "_host/restored"
+
+
+# Marks an agent message in which the host itself speaks to the user.
+NOTICE_META: Final = "acp_host/notice"
+
+MESSAGE_CHUNKS: Final = {
+    "user_message_chunk": "user_message",
+    "agent_message_chunk": "agent_message",
+    "agent_thought_chunk": "agent_thought",
+}
+MESSAGE_TYPES: Final = frozenset(MESSAGE_CHUNKS.values())
+FINAL_STATUSES: Final = ("completed", "failed", "cancelled")
+
+GENESIS: Final = bytes(32)
+
+
+@dataclass(slots=True)
+class Event:
+    """One update, at its place in a session's log."""
+
+    seq: int
+    at: int  # milliseconds since the epoch
+    turn: int | None
+    message_id: str | None
+    actor: str | None
+    update: Json
+    raw: bytes  # `update` as it is stored and hashed
+
+    @property
+    def kind(self) -> str:
+        kind: str = self.update["sessionUpdate"]
+        return kind
+
+    @property
+    def last_seq(self) -> int:
+        return self.seq
+
+    @property
+    def time(self) -> datetime:
+        return to_datetime(self.at)
+
+
+@dataclass(slots=True)
+class Run:
+    """Consecutive plain text chunks of one message: many events, handled as one."""
+
+    seq: int
+    at: int
+    turn: int | None
+    message_id: str
+    actor: str | None
+    kind: str
+    texts: list[str]
+    _encoded: list[bytes] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def last_seq(self) -> int:
+        return self.seq + len(self.texts) - 1
+
+    @property
+    def encoded(self) -> list[bytes]:
+        """Each text as a JSON string. An update is `opening + encoded[i] + CLOSING`."""
+        if len(self._encoded) != len(self.texts):
+            self._encoded = dumps_each(self.texts)
+        return self._encoded
+
+    @property
+    def opening(self) -> bytes:
+        return b'{"sessionUpdate":"%b","messageId":%b,"content":{"type":"text","text":' % (
+            self.kind.encode(),
+            dumps(self.message_id),
+        )
+
+    def events(self) -> Iterator[Event]:
+        opening, kind, message_id = self.opening, self.kind, self.message_id
+        for seq, (encoded, text) in enumerate(zip(self.encoded, self.texts, strict=True), self.seq):
+            update = {"sessionUpdate": kind, "messageId": message_id, "content": text_block(text)}
+            raw = opening + encoded + CLOSING
+            yield Event(seq, self.at, self.turn, message_id, self.actor, update, raw)
+
+    def after(self, seq: int) -> "Run":
+        """The chunks that follow `seq`."""
+        if seq < self.seq:
+            return self
+        texts = self.texts[seq + 1 - self.seq :]
+        return Run(seq + 1, self.at, self.turn, self.message_id, self.actor, self.kind, texts)
+
+
+CLOSING: Final = b"}}"
+
+Entry = Event | Run
+
+
+def expand(entries: Iterable[Entry]) -> Iterator[Event]:
+    for entry in entries:
+        if isinstance(entry, Run):
+            yield from entry.events()
+        else:
+            yield entry
+
+
+def extend_chain(chain: bytes, entry: Entry) -> bytes:
+    """Hash an entry into a chain, one link per event, so that batching leaves no trace."""
+    header = dumps([entry.at, entry.turn, entry.message_id, entry.actor])
+    if isinstance(entry, Event):
+        return sha256(chain + header + entry.raw).digest()
+    header += entry.opening
+    for encoded in entry.encoded:
+        chain = sha256(b"%b%b%b}}" % (chain, header, encoded)).digest()
+    return chain
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def plain_text(block: Any) -> str | None:
+    """The text of a content block that holds text and nothing else."""
+    if type(block) is dict and len(block) == 2 and block.get("type") == "text":
+        text = block.get("text")
+        return text if type(text) is str else None
+    return None
+
+
+def chunk_text(update: Json) -> str | None:
+    """The text of an update that a `Run` can stand for exactly."""
+    fields = 3 if "messageId" in update else 2
+    if len(update) != fields or update["sessionUpdate"] not in MESSAGE_CHUNKS:
+        return None
+    return plain_text(update.get("content"))
+
+
+def text_of(blocks: Any) -> str:
+    """The text in a list of content blocks."""
+    return "".join(
+        block["text"]
+        for block in objects(blocks)
+        if block.get("type") == "text" and isinstance(block.get("text"), str)
+    )
+
+
+def objects(value: Any) -> list[Json]:
+    """The objects in what should be a list of them: stored updates are not schema-checked."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def unwrap(update: Json) -> tuple[str, Json]:
+    """The subagent session that an update belongs to ("" for none), and the update itself."""
+    if update["sessionUpdate"] == Fact.CHILD:
+        return update["sessionId"], update["update"]
+    return "", update
+
+
+def wrap(child: str, update: Json) -> Json:
+    return {"sessionUpdate": Fact.CHILD, "sessionId": child, "update": update} if child else update
+
+
+def to_datetime(at: int) -> datetime:
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=at)
+
+
+def rfc3339(at: int) -> str:
+    return to_datetime(at).isoformat(timespec="milliseconds").replace("+00:00", "Z")

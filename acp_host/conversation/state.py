@@ -1,0 +1,161 @@
+"""A session's state machine: what its log says about it now, apart from its history.
+
+    idle --prompt inserted, a new user message, or "running"--> running <--> requires_action
+    any  --"idle"--> idle
+
+A turn is everything from leaving idle to returning there. Prompts that arrive meanwhile are
+held, and each held prompt is later either inserted or dropped. Every ask is answered once.
+"""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Final
+
+from acp_host.codec import Json
+from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, objects
+from acp_host.conversation.fold import Key, is_chunk, patch
+
+_USER_MESSAGES: Final = ("user_message", "user_message_chunk")
+_WORKING: Final = ("running", "requires_action")
+_BACKGROUND_IDS: Final = {
+    "terminal": "terminalId",
+    "tool_call": "toolCallId",
+    "subagent": "sessionId",
+}
+
+
+def idle() -> Json:
+    return {"sessionUpdate": "state_update", "state": "idle"}
+
+
+@dataclass(slots=True)
+class State:
+    """Fields are replaced, never changed in place, so `copy` is cheap and its result stable."""
+
+    head: int = 0
+    at: int = 0  # of the last event
+    updated_at: int = 0  # of the last activity that a user would call one
+    created_at: int = 0
+    deleted_at: int | None = None
+    archived_at: int | None = None
+    cwd: str = ""
+    owner: str | None = None
+    forked_from: str | None = None
+    settings: Json = field(default_factory=dict)
+    turns: int = 0
+    in_turn: bool = False
+    prompt_id: str | None = None  # of the latest turn
+    status: Json = field(default_factory=idle)
+    held: dict[str, Json] = field(default_factory=dict)  # by prompt ID, in arrival order
+    asked: dict[str, Json] = field(default_factory=dict)  # by ask ID
+    info: Json = field(default_factory=dict)
+    titled_by_user: bool = False
+    usage: Json = field(default_factory=dict)
+    config_options: list[Json] = field(default_factory=list)
+    commands: list[Json] = field(default_factory=list)
+
+    @property
+    def title(self) -> str | None:
+        title = self.info.get("title")
+        return title if isinstance(title, str) else None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {option["configId"]: option.get("currentValue") for option in self.config_options}
+
+    @property
+    def busy(self) -> bool:
+        """Whether there is work that only the session's present owner can go on with."""
+        return self.in_turn or bool(self.held or self.asked or self.status.get("background"))
+
+    @property
+    def background(self) -> list[Key]:
+        """The entities that go on working between turns."""
+        return [
+            ("", item["type"], str(item.get(id_field)).replace("\0", ""))
+            for item in objects(self.status.get("background"))
+            if (id_field := _BACKGROUND_IDS.get(str(item.get("type"))))
+        ]
+
+    def copy(self) -> "State":
+        return replace(self)
+
+    def as_json(self) -> Json:
+        return {name: getattr(self, name) for name in _FIELD_NAMES}
+
+    def starts_turn(self, kind: str, update: Json, message_id: str | None) -> bool:
+        if kind == Fact.INSERTED:
+            return True
+        if kind == "state_update":
+            return not self.in_turn and update.get("state") in _WORKING
+        # A log that reports no states still has turns: each new user message begins one.
+        working = self.in_turn and self.status.get("state") in _WORKING
+        return kind in _USER_MESSAGES and message_id != self.prompt_id and not working
+
+    def apply(self, entry: Entry) -> None:
+        self.head, self.at = entry.last_seq, entry.at
+        if entry.turn is not None and entry.turn > self.turns:
+            self.turns, self.in_turn, self.prompt_id = entry.turn, True, entry.message_id
+        if not isinstance(entry, Event) or is_chunk(entry):
+            return
+        if entry.kind.startswith(FACT_PREFIX):
+            self._apply_fact(entry)
+        else:
+            self.updated_at = entry.at
+            self._apply_update(entry)
+
+    def _apply_update(self, event: Event) -> None:
+        update = event.update
+        match event.kind:
+            case "state_update":
+                self.status = update
+                self.in_turn = self.in_turn and update.get("state") != "idle"
+            case "session_info_update":
+                self.info = _patched(self.info, update)
+                self.titled_by_user |= "title" in update and event.actor is not None
+            case "usage_update":
+                self.usage = _patched(self.usage, update)
+            case "config_option_update":
+                options = objects(update.get("configOptions"))
+                self.config_options = [o for o in options if isinstance(o.get("configId"), str)]
+            case "available_commands_update":
+                self.commands = objects(update.get("availableCommands"))
+
+    def _apply_fact(self, event: Event) -> None:
+        fact = event.update
+        match event.kind:
+            case Fact.CREATED:
+                # A fork repeats this after the history that it copied.
+                self.cwd, self.owner = fact["cwd"], fact.get("owner")
+                self.forked_from = fact.get("forkedFrom")
+                self.created_at = self.updated_at = event.at
+                self.deleted_at = self.archived_at = None
+            case Fact.SETTINGS:
+                self.settings = self.settings | _without(fact, "sessionUpdate")
+            case Fact.HELD:
+                prompt = {"seq": event.seq, "at": event.at, "actor": event.actor}
+                prompt |= {"key": fact.get("key"), "host": fact.get("host")}
+                self.held = self.held | {fact["promptId"]: prompt}
+            case Fact.INSERTED | Fact.DROPPED:
+                self.held = _without(self.held, fact["promptId"])
+            case Fact.ASKED:
+                ask = {"method": fact["method"], "params": fact["params"]}
+                self.asked = self.asked | {fact["askId"]: ask}
+            case Fact.ANSWERED:
+                self.asked = _without(self.asked, fact["askId"])
+            case Fact.ARCHIVED | Fact.UNARCHIVED:
+                self.archived_at = event.at if event.kind == Fact.ARCHIVED else None
+            case Fact.DELETED | Fact.RESTORED:
+                self.deleted_at = event.at if event.kind == Fact.DELETED else None
+
+
+_FIELD_NAMES: Final = [each.name for each in fields(State)]
+
+
+def _patched(current: Json, update: Json) -> Json:
+    result = dict(current)
+    patch(result, update)
+    return result
+
+
+def _without(mapping: Json, key: str) -> Json:
+    return {name: value for name, value in mapping.items() if name != key}

@@ -1,0 +1,264 @@
+"""One client on one session: a position in the log, and what the client gets as it moves.
+
+It reacts to committed events alone, so it behaves alike whichever process wrote them.
+"""
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+import anyio
+
+from acp_host.codec import Json
+from acp_host.conversation import asks
+from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, unwrap
+from acp_host.conversation.state import State
+from acp_host.host import replay
+from acp_host.host.call import Call
+from acp_host.protocol import errors, to_v1
+from acp_host.protocol.dialect import Dialect, SharedFrames
+from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.protocol.errors import RpcError
+from acp_host.protocol.jsonrpc import Response
+from acp_host.protocol.requests import NewSession
+from acp_host.store.errors import StoreError
+from acp_host.store.log import LogReader
+
+if TYPE_CHECKING:
+    from acp_host.host.connection import Connection
+    from acp_host.host.live import LiveSession
+
+_RETRY_DELAY: Final = 0.5
+_IN_SETUP: Final = ("config_option_update", "available_commands_update")
+
+
+class Attachment:
+    def __init__(self, connection: "Connection", live: "LiveSession") -> None:
+        self.live = live
+        self.peer = connection.peer
+        dialect = V1Dialect if connection.version == 1 else Dialect
+        self.dialect = dialect(live.id, self.peer.client)
+        self.mcp_servers: list[Json] = []  # in memory only: they hold secrets
+        self.meta: Json | None = None
+        self.prompts: dict[str, Call] = {}  # unanswered, by prompt ID
+        self.passed: set[str] = set()  # asks that this client will not answer
+        self.children: set[str] = set()
+        self.detached = False
+        self.connection = connection
+        self._cursor = 0
+        self._streaming = False
+        self._leaving = False
+        self._setup_seq = 0
+        self._catching_up: asyncio.Task[None] | None = None
+        self._asking: dict[str, int] = {}  # ask ID -> request ID
+        live.attach(self)
+
+    @property
+    def present(self) -> bool:
+        """Whether someone is there to watch the work and answer questions."""
+        return self.peer.listening and not self._leaving and not self.peer.caller.read_only
+
+    def set_up(self, request: NewSession) -> None:
+        self.mcp_servers = [{"type": "stdio", **server} for server in request.mcp_servers or ()]
+        self.meta = request.meta
+
+    async def submit(self, verb: str, *, wait: bool = True, **fields: Any) -> Json:
+        """Run a command. With `wait`, what it caused is in the outbox when this returns."""
+        result = await self.live.submit(verb, self.peer.caller.name, fields, self)
+        head = self.live.state.head
+        await self.live.changed.until(lambda: not wait or self._cursor >= head or self.detached)
+        return result
+
+    async def start_new(self, call: Call) -> None:
+        """Answer `session/new` first: clients drop updates for a session they do not know yet."""
+        state = self.live.state
+        self._setup_seq = state.head
+        self._cursor = 0 if state.head > self.live.quiet_until else state.head
+        self._answer_setup(call, state, {"sessionId": self.live.id})
+
+    async def start(self, call: Call, after: int | None, result: Json) -> None:
+        """Replay what follows `after`, answer, and go on from the very next event."""
+        resynchronizing = self._streaming
+        self._streaming = False
+        try:
+            if self._catching_up:
+                self._catching_up.cancel()
+                await asyncio.wait([self._catching_up])
+            state = self.live.state.copy()
+            if resynchronizing:
+                await self._read_log(state.head, silently=after is not None)
+            self._cursor = state.head
+            await replay.send(self, state, after, call.route, resynchronizing)
+        except Exception:
+            if resynchronizing:
+                self._stream()
+            raise
+        if self.detached or state.deleted_at is not None:
+            raise errors.session_not_found(self.live.id)
+        current = self.dialect.current(state)
+        is_fork = "sessionId" in result
+        self.peer.outbox.put(b"" if is_fork else current, call.route)
+        self._answer_setup(call, state, result)
+        self._put(current if is_fork else b"")
+        for ask_id in state.asked:
+            self.passed.discard(ask_id)
+            self._ask(ask_id)
+
+    def offer(self, entries: list[Entry], shared: SharedFrames) -> None:
+        """Take newly committed entries, or leave them in the log if the client is behind."""
+        if self._streaming and not self._catching_up:
+            if entries[0].seq == self._cursor + 1 and not self.peer.outbox.full:
+                self._deliver(entries, shared)
+            else:
+                self._stream()
+
+    def interrupt(self, error: RpcError) -> None:
+        """Report the end of a turn that cannot be recorded yet."""
+        idle = {"state": "idle", "stopReason": "error", "error": error.as_json()}
+        if self._streaming:
+            self._put(self.dialect.frames({"sessionUpdate": "state_update", **idle}))
+            self._end_prompt(self.live.state.prompt_id, idle)
+
+    async def leave(self) -> bool:
+        """Stop counting as present. Returns whether no other client is, in any process."""
+        self._leaving = True
+        return not await self.live.others_present()
+
+    def detach(self) -> None:
+        if self.detached:
+            return
+        self.detached, self._streaming = True, False
+        if self._catching_up:
+            self._catching_up.cancel()
+        for ask_id in list(self._asking):
+            self._stop_asking(ask_id)
+        for prompt_id in list(self.prompts):
+            self._drop_prompt(prompt_id, "cancelled")
+        if self.connection.attachments.get(self.live.id) is self:
+            del self.connection.attachments[self.live.id]
+        self.live.detach(self)
+
+    def _answer_setup(self, call: Call, state: State, result: Json) -> None:
+        call.respond(result | self.dialect.setup(state))
+        self._put(self.dialect.after_setup(state))
+        self.connection.attachments[self.live.id] = self
+        self._stream()
+
+    def _put(self, frames: bytes) -> None:
+        self.peer.outbox.put(frames, self.live.id)
+
+    def _stream(self) -> None:
+        self._streaming = not self.detached
+        if self._streaming and self._cursor < self.live.state.head:
+            self._catching_up = self.live.host.tasks.spawn(self._catch_up())
+            self._catching_up.add_done_callback(self._caught_up)
+
+    def _caught_up(self, task: asyncio.Task[None]) -> None:
+        self._catching_up = None
+        if self._streaming and not task.cancelled() and not task.exception():
+            self._stream()
+
+    async def _catch_up(self) -> None:
+        try:
+            await self._read_log(self.live.state.head)
+        except StoreError:
+            await anyio.sleep(_RETRY_DELAY)
+
+    async def _read_log(self, until: int, silently: bool = False) -> None:
+        reader = LogReader(self.live.key, self._cursor)
+        while self._cursor < until and not self.detached:
+            await self.peer.outbox.room()
+            entries = await self.live.host.store.reading(partial(reader.page, until=until))
+            if not entries:
+                raise StoreError(f"The log of session {self.live.id} has lost its events")
+            self._deliver(entries, {}, silently)
+            self.live.changed.notify()
+
+    def _deliver(self, entries: list[Entry], shared: SharedFrames, silently: bool = False) -> None:
+        for entry in entries:
+            self._cursor = entry.last_seq
+            if not silently and not (entry.seq <= self._setup_seq and entry.kind in _IN_SETUP):
+                self._put(self.dialect.live(entry, shared))
+            if not isinstance(entry, Run):
+                self._react(entry)
+                if self.detached:
+                    return
+
+    def _react(self, event: Event) -> None:
+        update = event.update
+        kind = update["sessionUpdate"]
+        if kind == "state_update" and update.get("state") == "idle":
+            self._end_prompt(event.message_id, update)
+        elif kind in ("subagent_update", Fact.CHILD):
+            if (inner := unwrap(update)[1])["sessionUpdate"] == "subagent_update":
+                self.children.add(inner["sessionId"])
+        elif kind.startswith(FACT_PREFIX):
+            self._react_to_fact(event)
+
+    def _react_to_fact(self, event: Event) -> None:
+        fact = event.update
+        match event.kind:
+            case Fact.INSERTED if fact["promptId"] in self.prompts:
+                if isinstance(self.dialect, V1Dialect):
+                    self.dialect.own_prompt = fact["promptId"]
+                else:
+                    self.prompts.pop(fact["promptId"]).respond({"messageId": fact["promptId"]})
+            case Fact.DROPPED:
+                self._drop_prompt(fact["promptId"], fact["reason"])
+            case Fact.ASKED:
+                self._ask(fact["askId"])
+            case Fact.ANSWERED:
+                self._stop_asking(fact["askId"])
+            case Fact.DELETED | Fact.ARCHIVED:
+                if event.actor != self.peer.caller.name or not self.live.is_submitting(self):
+                    title = f"This session was {event.kind.removeprefix(FACT_PREFIX)}"
+                    notice = {"sessionUpdate": "notice", "severity": "warning", "title": title}
+                    self._put(self.dialect.frames(notice))
+                self.detach()
+
+    def _end_prompt(self, prompt_id: str | None, idle: Json) -> None:
+        """Answer a v1 prompt, whose request stays open for the whole turn."""
+        if self.dialect.version > 1 or (call := self.prompts.pop(prompt_id or "", None)) is None:
+            return
+        reason = idle.get("stopReason")
+        if reason == "error":
+            call.fail(RpcError.from_json(idle.get("error")))
+        else:
+            extras = {name: idle[name] for name in ("usage", "_meta") if idle.get(name)}
+            call.respond(
+                {"stopReason": reason if reason in to_v1.STOP_REASONS else "end_turn"} | extras
+            )
+
+    def _drop_prompt(self, prompt_id: str, reason: str) -> None:
+        if call := self.prompts.pop(prompt_id, None):
+            if self.dialect.version == 1 and reason == "cancelled":
+                call.respond({"stopReason": "cancelled"})
+            else:
+                call.fail(RpcError(errors.CANCELLED, f"The prompt was {reason} before it ran"))
+
+    def _ask(self, ask_id: str) -> None:
+        ask = self.live.state.asked.get(ask_id)
+        if ask is None or not self.present:
+            return
+        self._stop_asking(ask_id)
+        if (params := self.dialect.ask(ask_id, ask)) is None:
+            self.passed.add(ask_id)
+        else:
+            answered = partial(self._answered, ask_id, ask)
+            self._asking[ask_id] = self.peer.start_request(
+                ask["method"], params, self.live.id, answered
+            )
+        self.live.clients_changed()
+
+    def _answered(self, ask_id: str, ask: Json, response: Response) -> None:
+        self._asking.pop(ask_id, None)
+        if asks.decides(ask, response.result):
+            self.live.answer(ask_id, response.result, self.peer.caller.name)
+        else:
+            self.passed.add(ask_id)
+            self.live.clients_changed()
+
+    def _stop_asking(self, ask_id: str) -> None:
+        self.passed.discard(ask_id)
+        if request_id := self._asking.pop(ask_id, None):
+            self.peer.cancel_request(request_id, self.live.id)

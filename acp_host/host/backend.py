@@ -1,0 +1,82 @@
+"""What produces an agent's output."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from acp_host.codec import Json
+from acp_host.protocol.capabilities import Capabilities
+from acp_host.protocol.errors import method_not_found
+
+if TYPE_CHECKING:
+    from acp_host.host.peer import Peer
+    from acp_host.host.turn import Session, Turn
+
+Reply = Callable[["Turn"], Awaitable[str | None]]
+
+
+class Backend:
+    """An agent that needs more than a function. Override `reply`, and whichever hooks you need.
+
+    A hook that raises `RpcError` chooses the error that the client gets.
+    """
+
+    capabilities: Capabilities = Capabilities()
+    config_options: Sequence[Json] = ()  # each with its default as `currentValue`
+    commands: Sequence[Json] = ()
+
+    @property
+    def name(self) -> str:
+        """Recorded with each session, so that a change of backend is noticed."""
+        return type(self).__name__
+
+    async def reply(self, turn: "Turn") -> str | None:
+        """Answer one prompt. Return a stop reason, or None for "end_turn"."""
+        raise NotImplementedError(f"{type(self).__name__} has no reply method")
+
+    def lifespan(self) -> AbstractAsyncContextManager[object]:
+        """Entered when the host starts, and left when it stops."""
+        return nullcontext()
+
+    def open(self, session: "Session") -> AbstractAsyncContextManager[Any]:
+        """Entered when a session is made or next has work, and left when it is freed.
+
+        What it yields becomes `session.resource`. Lists and replays never open a session.
+        """
+        return nullcontext()
+
+    async def configure(self, session: "Session", config_id: str, value: str | bool) -> None:
+        """A client is setting a config option to a valid value. Raise to refuse it."""
+
+    async def initialize(self, peer: "Peer") -> Capabilities:
+        """A client has connected."""
+        return self.capabilities
+
+    async def login(self, peer: "Peer", method_id: str) -> Json | None:
+        """A client chose one of `Capabilities.auth_methods`."""
+        return None
+
+    async def logout(self, peer: "Peer") -> Json | None:
+        return None
+
+    async def auth_status(self, peer: "Peer") -> Json:
+        return {"state": "unknown"}
+
+    async def call(self, target: "Session | Peer", method: str, params: Json) -> Any:
+        """A `_`-prefixed method, or the cancelling of one tool call, terminal or subagent.
+
+        The target is the session if `params` names one. A notification's result is ignored.
+        """
+        raise method_not_found(method)
+
+
+class FunctionBackend(Backend):
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+
+    @property
+    def name(self) -> str:
+        return getattr(self._reply, "__name__", type(self._reply).__name__)
+
+    async def reply(self, turn: "Turn") -> str | None:
+        return await self._reply(turn)

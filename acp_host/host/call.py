@@ -1,0 +1,39 @@
+"""A client's request, which is answered exactly once."""
+
+from collections.abc import Callable
+from typing import Any
+
+from acp_host.host.peer import Outbox
+from acp_host.protocol.errors import RpcError
+from acp_host.protocol.jsonrpc import Notification, Request, error_frame, result_frame
+
+
+class Call:
+    def __init__(
+        self, message: Request | Notification, outbox: Outbox, on_done: Callable[["Call"], None]
+    ) -> None:
+        self.message = message
+        self.method = message.method
+        self.params = message.params
+        named = message.params.get("sessionId") if isinstance(message.params, dict) else None
+        self.session_id = named if isinstance(named, str) else None
+        self.route: str | None = None  # the session on whose stream the response travels
+        self.done = False
+        self.prompt_id: str | None = None  # of the prompt that it waits for
+        self._outbox = outbox
+        self._on_done = on_done
+
+    def respond(self, result: Any) -> None:
+        if isinstance(self.message, Request) and not self.done:
+            self._outbox.put(result_frame(self.message.id, result), self.route)
+        self._finish()
+
+    def fail(self, error: RpcError) -> None:
+        if isinstance(self.message, Request) and not self.done:
+            self._outbox.put(error_frame(self.message.id, error), self.route)
+        self._finish()
+
+    def _finish(self) -> None:
+        if not self.done:
+            self.done = True
+            self._on_done(self)

@@ -1,0 +1,180 @@
+"""One client's connection: the handshake, and the order in which its messages take effect."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, Final
+
+from acp_host.codec import dumps_within
+from acp_host.host import methods
+from acp_host.host.attachment import Attachment
+from acp_host.host.call import Call
+from acp_host.host.caller import Caller
+from acp_host.host.peer import Peer, Send
+from acp_host.protocol import errors
+from acp_host.protocol.capabilities import Capabilities, Client, negotiate
+from acp_host.protocol.errors import RpcError
+from acp_host.protocol.jsonrpc import Malformed, Message, Request, Response, error_frame
+from acp_host.protocol.requests import InitializeV1, InitializeV2
+from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.tasks import Signal, Tasks, logger
+
+if TYPE_CHECKING:
+    from acp_host.host.host import Host
+
+MAX_IN_FLIGHT: Final = 256
+_MAX_UNSENT: Final = 65_536
+
+
+class Connection:
+    """Made by `Host.connect`. A transport passes it messages, and it passes back frames."""
+
+    def __init__(self, host: "Host", send: Send, caller: Caller) -> None:
+        self.host = host
+        self.peer = Peer(caller)
+        self.version = 0  # until `initialize` succeeds
+        self.capabilities = Capabilities()
+        self.attachments: dict[str, Attachment] = {}
+        self.ended = False  # nothing more can be sent
+        self._changed = Signal()
+        self._settled = False  # whether `initialize` can no longer be repeated
+        self._calls: set[Call] = set()
+        self._tasks = Tasks()
+        self._last_in_line: dict[str | None, asyncio.Task[None]] = {}
+        self._sender = asyncio.create_task(self._send_all(send))
+
+    async def receive(self, message: Message) -> None:
+        """Take one message. Waits only during the handshake, or if the client is far ahead."""
+        if isinstance(message, Response):
+            self.peer.resolve(message)
+        elif isinstance(message, Malformed):
+            self.peer.outbox.put(error_frame(message.id, message.error))
+        elif message.method == "initialize" and isinstance(message, Request):
+            call = self._open(message)
+            await self._guarded(call, self._initialize(call))
+        elif not self.version:
+            self._open(message).fail(RpcError(errors.INVALID_REQUEST, "Send initialize first"))
+        elif message.method == "$/cancel_request":
+            self._cancel_request(message.params)
+            self._open(message).respond({})
+        else:
+            self._settled |= isinstance(message, Request)
+            call = self._open(message)
+            self._in_line(call, methods.dispatch(self, call))
+            await self._changed.until(lambda: len(self._tasks) < MAX_IN_FLIGHT)
+        if len(self.peer.outbox) > _MAX_UNSENT:
+            await self.peer.outbox.room()
+
+    async def finish(self) -> None:
+        """The client's input has ended. Wait until what it asked for has been answered."""
+        self.peer.hang_up()
+        for attachment in list(self.attachments.values()):
+            attachment.live.clients_changed()
+        await self._changed.until(lambda: not self._calls or self.ended)
+
+    async def wait_ended(self) -> None:
+        await self._changed.until(lambda: self.ended)
+
+    async def close(self, patience: float) -> None:
+        """Detach, and give what is left in the outbox this long to go. Work goes on."""
+        self.peer.hang_up()
+        self.peer.outbox.close()
+        # What was received must still take effect: it may be a cancel.
+        await self._tasks.join(timeout=patience)
+        await self._tasks.close()
+        for attachment in list(self.attachments.values()):
+            attachment.detach()
+        await asyncio.wait([self._sender], timeout=patience)
+        self._sender.cancel()
+        await asyncio.wait([self._sender])
+
+    def apart(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
+        """Finish a call without holding up the session's later messages."""
+        self._spawn(self._guarded(call, work))
+
+    async def _send_all(self, send: Send) -> None:
+        try:
+            await self.peer.outbox.drain(send, self.host.stall_timeout)
+        except TimeoutError:
+            logger.warning("Disconnected %s, which stopped reading", self.peer.caller.name)
+        except Exception as error:
+            logger.debug("A connection was lost: %r", error)
+        finally:
+            self.ended = True
+            self._changed.notify()
+
+    def _open(self, message: Any) -> Call:
+        def done(call: Call) -> None:
+            self._calls.discard(call)
+            self._changed.notify()
+
+        call = Call(message, self.peer.outbox, done)
+        self._calls.add(call)
+        return call
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._tasks.spawn(work)
+        task.add_done_callback(lambda _: self._changed.notify())
+        return task
+
+    def _in_line(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
+        """Messages about one session take effect in the order that they were sent."""
+        session_id = call.session_id
+        ahead = self._last_in_line.get(session_id)
+
+        async def run() -> None:
+            if ahead is not None and not ahead.done():
+                await asyncio.wait([ahead])
+            await self._guarded(call, work)
+
+        def leave(task: asyncio.Task[None]) -> None:
+            work.close()
+            if self._last_in_line.get(session_id) is task:
+                del self._last_in_line[session_id]
+
+        task = self._spawn(run())
+        task.add_done_callback(leave)
+        if session_id is not None:
+            self._last_in_line[session_id] = task
+
+    async def _guarded(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
+        """Answer with the work's result or error. With None, something else will answer."""
+        try:
+            if (result := await work) is not None:
+                call.respond(result)
+        except UnknownSessionError as error:
+            call.fail(errors.session_not_found(error.session_id))
+        except StoreError as error:
+            call.fail(RpcError(errors.INTERNAL_ERROR, f"The database failed: {error}"))
+        except Exception as error:
+            if not isinstance(error, RpcError):
+                logger.exception("%s failed", call.method[:100])
+            call.fail(RpcError.describing(error))
+
+    async def _initialize(self, call: Call) -> Any:
+        if self._settled:
+            raise RpcError(errors.INVALID_REQUEST, "This connection is already initialized")
+        version = negotiate(call.params, self.host.max_protocol)
+        with errors.as_invalid_params():
+            dumps_within(call.params)
+        if version == 1:
+            v1 = InitializeV1.read(call.params)
+            name, offered = str((v1.client_info or {}).get("name", "")), v1.client_capabilities
+        else:
+            v2 = InitializeV2.read(call.params)
+            name, offered = v2.info.name, v2.capabilities
+        earlier, self.peer.client = self.peer.client, Client.read(version, name, offered or {})
+        try:
+            self.capabilities = await self.host.backend.initialize(self.peer)
+        except BaseException:
+            self.peer.client = earlier
+            raise
+        self.version = version
+        return self.capabilities.as_result(version, self.peer.client)
+
+    def _cancel_request(self, params: Any) -> None:
+        """Only a held prompt is worth withdrawing; any other request just runs to its end."""
+        request_id = params.get("requestId") if isinstance(params, dict) else None
+        for call in list(self._calls):
+            is_prompt = isinstance(call.message, Request) and call.method == "session/prompt"
+            if is_prompt and getattr(call.message, "id", None) == request_id:
+                self._in_line(call, methods.withdraw(self, call))

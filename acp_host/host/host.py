@@ -1,0 +1,201 @@
+"""`Host`: a backend, a database, and the connections between them and clients."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Final, Self
+
+import anyio
+
+from acp_host.codec import Json
+from acp_host.conversation.state import State
+from acp_host.host.backend import Backend, FunctionBackend, Reply
+from acp_host.host.caller import Caller
+from acp_host.host.cluster import Cluster
+from acp_host.host.connection import Connection
+from acp_host.host.live import LiveSession
+from acp_host.host.peer import Send
+from acp_host.protocol.capabilities import LATEST_VERSION
+from acp_host.protocol.jsonrpc import LineDecoder
+from acp_host.store.database import Location
+from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.store.journal import new_id
+from acp_host.store.sessions import load_tip
+from acp_host.store.store import Store
+from acp_host.tasks import Signal, Tasks
+
+_PARTING: Final = 2.0  # seconds for a closing connection's last frames
+
+
+class Host:
+    """Serves a backend to ACP clients, from a durable log.
+
+    `backend` is an async function that takes a `Turn`, or a `Backend`. `db` is a SQLite path or a
+    `postgresql://` URL. Call `run_stdio`, or enter it with `async with` and call `serve`.
+
+    Times are in seconds. `unattended` is how long work goes on with no client; `cancel_deadline`,
+    how long a cancelled backend has to stop; `stall_timeout`, how long a client may read nothing;
+    and `lease`, how long a paused process keeps its sessions.
+    """
+
+    cluster: Cluster
+
+    def __init__(
+        self,
+        backend: Backend | Reply,
+        db: Location | None = None,
+        *,
+        max_protocol: int = LATEST_VERSION,
+        unattended: float = 600.0,
+        cancel_deadline: float = 2.0,
+        stall_timeout: float = 120.0,
+        lease: float = 15.0,
+    ) -> None:
+        if max_protocol not in (1, 2):
+            raise ValueError("max_protocol must be 1 or 2")
+        if isinstance(backend, type) or not (isinstance(backend, Backend) or callable(backend)):
+            raise TypeError("A backend is an async function, or an instance of Backend")
+        self.backend = backend if isinstance(backend, Backend) else FunctionBackend(backend)
+        self.store = Store(db)
+        self.max_protocol = max_protocol
+        self.unattended = unattended
+        self.cancel_deadline = cancel_deadline
+        self.stall_timeout = stall_timeout
+        self.lease = lease
+        self.info: Json = {}  # shown by `acp-host status`
+        self.sessions: dict[str, LiveSession] = {}
+        self.connections: set[Connection] = set()
+        self.tasks = Tasks()
+        self.changed = Signal()  # a connection has come or gone, or work has ended
+        self.stopping = True  # until it starts
+
+    def run_stdio(self) -> None:
+        """Serve one client on standard input and output, until it leaves and its work ends."""
+        from acp_host.transports.stdio import run_stdio
+
+        run_stdio(self)
+
+    async def __aenter__(self) -> Self:
+        self.id = os.urandom(12).hex()
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.store)
+            await stack.enter_async_context(self.backend.lifespan())
+            self.cluster = Cluster(self)
+            with suppress(StoreError):  # a database that cannot be written can still be replayed
+                await self.cluster.join()
+            self._exit_stack = stack.pop_all()
+        self.stopping = False
+        self.tasks.spawn(self.cluster.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with anyio.CancelScope(shield=True):
+            await self.stop()
+            await self.tasks.close()
+            await self.cluster.leave()
+        await self._exit_stack.aclose()
+
+    async def stop(self) -> None:
+        """End running turns, free the backend and close every connection. Held prompts are kept."""
+        self.stopping = True
+        self.changed.notify()
+        await asyncio.gather(*(live.retire() for live in list(self.sessions.values())))
+        await asyncio.gather(*(c.close(_PARTING) for c in list(self.connections)))
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has no client and no work."""
+        return not self.connections and not self.sessions
+
+    async def serve(
+        self,
+        incoming: AsyncIterable[bytes],
+        send: Callable[[bytes], Awaitable[object]],
+        caller: Caller | None = None,
+    ) -> None:
+        """Serve one client over a byte stream of JSON lines, until either side ends it."""
+
+        async def send_frames(frames: bytes, session_id: str | None) -> None:
+            await send(frames)
+
+        async def end_with(connection: Connection) -> None:
+            await connection.wait_ended()
+            scope.cancel()
+
+        decoder = LineDecoder()
+        async with self.connect(send_frames, caller) as connection:
+            with anyio.CancelScope() as scope:
+                watching = self.tasks.spawn(end_with(connection))
+                try:
+                    async for data in incoming:
+                        for message in decoder.feed(data):
+                            await connection.receive(message)
+                    for message in decoder.finish():
+                        await connection.receive(message)
+                    await connection.finish()
+                    connection.peer.outbox.close()
+                    await connection.wait_ended()
+                finally:
+                    watching.cancel()
+
+    @asynccontextmanager
+    async def connect(self, send: Send, caller: Caller | None = None) -> AsyncIterator[Connection]:
+        """A connection for a transport that does its own framing."""
+        if self.stopping:
+            raise RuntimeError("The host is not running: use it in an `async with` block")
+        connection = Connection(self, send, caller or Caller.this_user())
+        self.connections.add(connection)
+        self.changed.notify()
+        try:
+            yield connection
+        finally:
+            with anyio.CancelScope(shield=True):
+                await connection.close(_PARTING)
+            self.connections.discard(connection)
+            self.changed.notify()
+
+    @asynccontextmanager
+    async def session(self, session_id: str, caller: Caller) -> AsyncIterator[LiveSession]:
+        """A session, up to date and kept in memory. One that the caller may not see is unknown."""
+        if session_id not in self.sessions:
+            tip = await self.store.reading(lambda conn: load_tip(conn, session_id))
+            self.sessions.setdefault(session_id, LiveSession(self, session_id, tip.key, tip.state))
+        async with self._using(self.sessions[session_id]) as live:
+            if live.creating or not caller.sees(live.state.owner):
+                raise UnknownSessionError(session_id)
+            await self.cluster.look(live)
+            if live.purged or live.state.deleted_at is not None:
+                raise UnknownSessionError(session_id)
+            yield live
+
+    @asynccontextmanager
+    async def new_session(self) -> AsyncIterator[LiveSession]:
+        live = LiveSession(self, new_id("sess"), 0, State())
+        self.sessions[live.id] = live
+        async with self._using(live):
+            yield live
+
+    def release(self, live: LiveSession) -> None:
+        """Let a session leave memory, if nothing here needs it."""
+        if (
+            self.sessions.get(live.id) is not live
+            or live.attachments
+            or live.users
+            or live.has_work
+        ):
+            return
+        if live.runner:
+            live.start_retiring()
+        else:
+            del self.sessions[live.id]
+            self.changed.notify()
+
+    @asynccontextmanager
+    async def _using(self, live: LiveSession) -> AsyncIterator[LiveSession]:
+        live.users += 1
+        try:
+            yield live
+        finally:
+            live.users -= 1
+            self.release(live)

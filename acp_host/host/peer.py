@@ -1,0 +1,137 @@
+"""A connected client: requests to it, and the bounded outbox that all its frames pass through."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any, Final
+
+import anyio
+
+from acp_host.codec import Json
+from acp_host.host.caller import Caller
+from acp_host.protocol.capabilities import Client
+from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.protocol.jsonrpc import RequestId, Response, notification_frame, request_frame
+from acp_host.tasks import Signal
+
+# Writes whole lines. The session that they belong to, if any, picks the stream over HTTP.
+Send = Callable[[bytes, str | None], Awaitable[None]]
+
+OUTBOX_BYTES: Final = 4 * 1024 * 1024
+_WRITE_BYTES: Final = 128 * 1024
+_SLOWEST_RATE: Final = 64 * 1024  # bytes a second; a large frame gets that much longer
+
+
+class Outbox:
+    """Putting never waits. Whoever has much to send checks `full`, and reads the log later."""
+
+    def __init__(self) -> None:
+        self._items: deque[tuple[bytes, str | None]] = deque()
+        self._size = 0
+        self._closed = False
+        self._changed = Signal()
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def full(self) -> bool:
+        return self._size > OUTBOX_BYTES
+
+    def put(self, frames: bytes, session_id: str | None = None) -> None:
+        if frames and not self._closed:
+            self._items.append((frames, session_id))
+            self._size += len(frames)
+            self._changed.notify()
+
+    async def room(self) -> None:
+        await self._changed.until(lambda: self._size <= OUTBOX_BYTES // 2)
+
+    def close(self) -> None:
+        """Take no more, and let `drain` return once the rest is sent."""
+        self._closed = True
+        self._changed.notify()
+
+    async def drain(self, send: Send, stall_timeout: float) -> None:
+        items = self._items
+        try:
+            while True:
+                await self._changed.until(lambda: items or self._closed)
+                if not items:
+                    return
+                data, session_id = items.popleft()
+                parts, size = [data], len(data)
+                while items and items[0][1] == session_id:
+                    if size + len(items[0][0]) > _WRITE_BYTES:
+                        break
+                    parts.append(items.popleft()[0])
+                    size += len(parts[-1])
+                with anyio.fail_after(stall_timeout + size / _SLOWEST_RATE):
+                    await send(b"".join(parts), session_id)
+                self._size -= size
+                self._changed.notify()
+        finally:
+            items.clear()
+            self._size = 0
+            self.close()
+
+
+class Peer:
+    """The client on one connection."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
+        self.client = Client()
+        self.outbox = Outbox()
+        self.listening = True  # until its input ends
+        self._ids = count(1)
+        self._waiting: dict[RequestId, Callable[[Response], None]] = {}
+
+    async def request(self, method: str, params: Json, session_id: str | None = None) -> Any:
+        """Call the client, and return its result or raise its error."""
+        future: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
+
+        def answered(response: Response) -> None:
+            if not future.done():
+                future.set_result(response)
+
+        request_id = self.start_request(method, params, session_id, answered)
+        try:
+            response = await future
+        finally:
+            self.cancel_request(request_id, session_id)
+        if response.error:
+            raise response.error
+        return response.result
+
+    def notify(self, method: str, params: Json, session_id: str | None = None) -> None:
+        self.outbox.put(notification_frame(method, params), session_id)
+
+    def start_request(
+        self,
+        method: str,
+        params: Json,
+        session_id: str | None,
+        on_response: Callable[[Response], None],
+    ) -> int:
+        request_id = next(self._ids)
+        self.outbox.put(request_frame(request_id, method, params), session_id)
+        self._waiting[request_id] = on_response
+        if not self.listening:
+            self.hang_up()
+        return request_id
+
+    def cancel_request(self, request_id: int, session_id: str | None) -> None:
+        if self._waiting.pop(request_id, None):
+            self.notify("$/cancel_request", {"requestId": request_id}, session_id)
+
+    def resolve(self, response: Response) -> None:
+        if on_response := self._waiting.pop(response.id, None):
+            on_response(response)
+
+    def hang_up(self) -> None:
+        self.listening = False
+        for request_id in list(self._waiting):
+            error = RpcError(INTERNAL_ERROR, "The client disconnected before it answered")
+            self.resolve(Response(request_id, None, error))

@@ -1,0 +1,66 @@
+"""Permission requests and elicitations, on the owner's side. No answer never approves."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from acp_host.codec import MAX_DEPTH, Json, dumps_within, loads
+from acp_host.conversation import asks
+from acp_host.conversation.events import Fact
+from acp_host.store.coordination import Presence
+from acp_host.store.journal import new_id
+from acp_host.tasks import Signal
+
+if TYPE_CHECKING:
+    from acp_host.host.runner import Runner
+
+
+class Questions:
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
+        self._journal = runner.journal
+        self._answers: dict[str, Json | None] = {}
+        self._answered = Signal()
+
+    async def ask(self, method: str, params: Json) -> Json:
+        ask_id = new_id("ask")
+        params = loads(dumps_within(params, MAX_DEPTH + 10))
+        self._journal.add(
+            {"sessionUpdate": Fact.ASKED, "askId": ask_id, "method": method, "params": params}
+        )
+        self._runner.report_state()
+        self._answers[ask_id] = None
+        try:
+            await self._answered.until(lambda: self._answers[ask_id] or self._journal.failure)
+        finally:
+            if not self._journal.failure:
+                self.answer(ask_id, asks.no_answer(method), None)
+            result = self._answers.pop(ask_id)
+        # Nothing acts on a permission before the log says who gave it.
+        await self._journal.flush()
+        return result or asks.no_answer(method)
+
+    def answer(self, ask_id: str, result: Json, actor: str | None, report: bool = True) -> None:
+        """The first answer wins."""
+        if ask_id in self._runner.state.asked:
+            self._journal.add(
+                {"sessionUpdate": Fact.ANSWERED, "askId": ask_id, "result": result}, actor
+            )
+            if ask_id in self._answers:
+                self._answers[ask_id] = result
+            self._answered.notify()
+            if report:
+                self._runner.report_state()
+
+    def dismiss_all(self, actor: str | None) -> None:
+        for ask_id, ask in self._runner.state.asked.items():
+            self.answer(ask_id, asks.no_answer(ask["method"]), actor, report=False)
+
+    def dismiss_passed(self, audiences: Iterable[Presence]) -> None:
+        """Give up on whatever every client has dismissed or cannot answer."""
+        passed = [audience.passed for audience in audiences if audience.clients]
+        for ask_id, ask in self._runner.state.asked.items():
+            if passed and all(ask_id in ids for ids in passed):
+                self.answer(ask_id, asks.no_answer(ask["method"]), None)
+
+    def abort(self) -> None:
+        self._answered.notify()

@@ -1,0 +1,363 @@
+"""The owner's side of a session: the prompt queue, and one turn at a time."""
+
+import asyncio
+from collections import deque
+from collections.abc import Coroutine, Iterable
+from time import monotonic, time
+from typing import TYPE_CHECKING, Any, Final
+
+from acp_host.codec import Json
+from acp_host.conversation.events import Event, Fact, text_of
+from acp_host.conversation.fold import Entity
+from acp_host.conversation.state import State
+from acp_host.host import closing, commands
+from acp_host.host.backend import Reply
+from acp_host.host.questions import Questions
+from acp_host.host.residence import Residence
+from acp_host.host.turn import Session, Turn
+from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.store.journal import Journal
+from acp_host.store.log import LogReader
+from acp_host.tasks import Signal, Tasks, logger
+
+if TYPE_CHECKING:
+    from acp_host.host.attachment import Attachment
+    from acp_host.host.live import LiveSession
+
+_TITLE_LENGTH: Final = 80
+_RECENT_KEYS: Final = 256
+_STOPPED: Final = RpcError(INTERNAL_ERROR, "The host was stopped during this turn")
+_CRASHED: Final = RpcError(INTERNAL_ERROR, "The host stopped unexpectedly during this turn")
+
+
+class Runner:
+    """Exists while this process owns the session, and ends with its journal."""
+
+    def __init__(self, live: "LiveSession", journal: Journal) -> None:
+        self.live = live
+        self.journal = journal
+        self.questions = Questions(self)
+        self.turn: Turn | None = None
+        self.background: Any = journal.state.status.get("background")
+        self.recent_keys: dict[str, str] = {}  # inserted, but maybe not yet committed
+        self.terminals: dict[str, Attachment] = {}  # v1 terminals, and the client that runs each
+        self._host = live.host
+        self._tasks = Tasks()
+        self._changed = Signal()
+        self._residence: Residence | None = None
+        self._opening = asyncio.Lock()
+        self._ending: Json | None = None  # how the turn ends, once something has stopped it
+        self._unprompted: deque[Reply] = deque()
+        self._advancing = False
+        self._winding_down = 0
+        self._stopped = False
+        self._taken: set[int] = set()
+        self._alone_since: float | None = None
+
+    @property
+    def state(self) -> State:
+        return self.journal.state
+
+    async def settled(self) -> None:
+        """Wait out a close or delete, so that no command falls between its steps."""
+        await self._changed.until(lambda: not self._winding_down)
+
+    # The queue.
+
+    def enqueue(self, prompt: Json, actor: str) -> None:
+        free = not self.turn and not self.state.held and not self._stopped
+        if free and prompt["host"] == self._host.id:
+            self._insert(prompt, actor)
+        else:
+            self.journal.add({"sessionUpdate": Fact.HELD, **prompt}, actor)
+            self._advance()
+
+    def enqueue_unprompted(self, work: Reply) -> None:
+        self._unprompted.append(work)
+        self._advance()
+
+    def drop(self, prompt_ids: Iterable[str], reason: str, actor: str | None) -> None:
+        for prompt_id in [each for each in prompt_ids if each in self.state.held]:
+            self.journal.add(
+                {"sessionUpdate": Fact.DROPPED, "promptId": prompt_id, "reason": reason}, actor
+            )
+
+    def _advance(self) -> None:
+        if self.turn or self._stopped or self._winding_down:
+            return
+        if self._unprompted:
+            self._begin(Turn(self, [], None, None), self._unprompted.popleft())
+        elif self.state.held and not self._advancing:
+            self._advancing = True
+            self._spawn(self._take_next())
+
+    async def _take_next(self) -> None:
+        try:
+            prompt_id, held = next(iter(self.state.held.items()), ("", {}))
+            if held:
+                reader = LogReader(self.live.key, held["seq"] - 1)
+                await self.journal.flush()
+                (event,) = await self._host.store.reading(lambda c: reader.page(c, held["seq"]))
+                waiting = await self._host.cluster.is_running(held["host"])
+                assert isinstance(event, Event)
+                if prompt_id in self.state.held and not (self.turn or self._stopped):
+                    self._take(event, waiting)
+        finally:
+            self._advancing = False
+        self._advance()
+
+    def _take(self, held: Event, sender_is_running: bool) -> None:
+        prompt = held.update
+        if not sender_is_running and time() - held.at / 1000 > self._host.unattended:
+            self.drop([prompt["promptId"]], "expired", None)
+            text = text_of(prompt["prompt"])
+            closing.tell(self.journal, f"This prompt waited too long, and was not run:\n\n{text}")
+        elif sender_is_running and prompt["host"] != self._host.id and not self.background:
+            # Only the sender's process has its client's backend, environment and MCP servers.
+            self._stopped = True
+            self.live.start_retiring(prompt["host"])
+        else:
+            self._insert(prompt, held.actor)
+
+    def _insert(self, prompt: Json, actor: str | None) -> None:
+        add, prompt_id, blocks = self.journal.add, prompt["promptId"], prompt["prompt"]
+        turn = Turn(self, blocks, actor, prompt.get("meta"))
+        fact = {"sessionUpdate": Fact.INSERTED, "promptId": prompt_id}
+        if key := prompt.get("key"):
+            fact["key"], self.recent_keys[key] = key, prompt_id
+            if len(self.recent_keys) > _RECENT_KEYS:
+                del self.recent_keys[next(iter(self.recent_keys))]
+        add(fact, actor)
+        add({"sessionUpdate": "user_message", "messageId": prompt_id, "content": blocks}, actor)
+        anchor = {"type": "user_message", "messageId": prompt_id, "position": "before"}
+        cursor = {"cursorId": prompt_id, "capabilities": {"fork": {}}, "anchor": anchor}
+        add({"sessionUpdate": "cursor_update", **cursor})
+        if "title" not in self.state.info and (title := _title(blocks)):
+            add({"sessionUpdate": "session_info_update", "title": title})
+        self._begin(turn, self._host.backend.reply)
+
+    # Turns.
+
+    def _begin(self, turn: Turn, reply: Reply) -> None:
+        self.turn, self._ending = turn, None
+        self.report_state()
+        turn.begin()
+        self._spawn(self._supervise(turn, reply))
+
+    def report_state(self, **idle: Any) -> None:
+        """Log the state, if it has changed."""
+        working = "requires_action" if self.state.asked else "running"
+        update = {
+            "sessionUpdate": "state_update",
+            "state": working if self.turn else "idle",
+            **idle,
+        }
+        if self.background is not None:
+            update["background"] = self.background
+        status = self.state.status
+        if idle or any(status.get(name) != update.get(name) for name in ("state", "background")):
+            self.journal.add(update)
+
+    async def _supervise(self, turn: Turn, reply: Reply) -> None:
+        await self.journal.flush()  # the backend starts only once the log shows that it may have
+        work = asyncio.create_task(self._work(turn, reply))
+        work.add_done_callback(lambda _: self._changed.notify())
+        try:
+            await self._changed.until(lambda: work.done() or self._ending)
+            if not work.done():
+                work.cancel()
+                await asyncio.wait([work], timeout=self._host.cancel_deadline)
+        finally:
+            turn.end()
+            work.cancel()
+        finished = work.done() and not work.cancelled()
+        ending = self._ending or (work.result() if finished else {"stopReason": "cancelled"})
+        if not work.done() or not (self._residence and self._residence.ready):
+            self._evict()  # it may be stuck, so the next turn gets a fresh one
+        self.questions.dismiss_all(None)
+        if ending["stopReason"] in ("error", "cancelled"):
+            spared = self.state.background
+            calls = [key for key in self.journal.unfinished() if key not in spared]
+            closing.finish(self.journal, calls, "failed" if "error" in ending else "cancelled")
+        self.turn = None
+        self.report_state(**ending, **turn.outcome())
+        self._changed.notify()
+        self._advance()
+
+    async def _work(self, turn: Turn, reply: Reply) -> Json:
+        try:
+            if self._ending:
+                return self._ending
+            turn.session = await self.backend_session(self.live.origins.get(turn.message_id), True)
+            self._note_backend()
+            reason = await reply(turn) or "end_turn"
+            if reason not in closing.STOP_REASONS and not str(reason).startswith("_"):
+                raise ValueError(f"The backend returned {reason!r:.100}, which is no stop reason")
+            return {"stopReason": reason}
+        except (Exception, SystemExit) as error:
+            described = RpcError.describing(error)
+            if described is not error and not self._ending and not self.journal.failure:
+                logger.error("The backend failed in session %s", self.live.id, exc_info=error)
+            return closing.failure(described)
+
+    def cancel(self, actor: str | None, ending: Json | None = None) -> None:
+        """Stop the turn. Unless the host is stopping, drop what waits as well."""
+        if ending is None:
+            self.drop(self.state.held, "cancelled", actor)
+        self._unprompted.clear()
+        if self.turn and not self._ending:
+            self._ending = ending or {"stopReason": "cancelled"}
+            if actor:
+                self.journal.add({"sessionUpdate": Fact.CANCELLED}, actor)
+            self.questions.dismiss_all(actor)
+            self._changed.notify()
+
+    # The backend.
+
+    async def backend_session(
+        self, origin: "Attachment | None", for_turn: bool = False, *, new: bool = False
+    ) -> Session:
+        """The session as the backend has it open, opening it if need be."""
+        async with self._opening:
+            origin = origin or self.live.latest
+            residence = self._residence
+            if residence and (residence.ended or (for_turn and residence.session.outdated(origin))):
+                await self._free_backend()
+            if self._residence is None:
+                if self._stopped:
+                    raise self.journal.failure or _STOPPED
+                commands.adjust(self, None, {})
+                self._residence = Residence(self._host.backend, Session(self, origin, new))
+            residence = self._residence
+        return await residence.opened()
+
+    def _note_backend(self) -> None:
+        name, earlier = self._host.backend.name, self.state.settings.get("backend")
+        if name != earlier:
+            self.journal.add({"sessionUpdate": Fact.SETTINGS, "backend": name})
+            if earlier and self.state.turns > 1:
+                text = f"This session was held with {earlier}. {name} goes on from its history."
+                closing.tell(self.journal, text)
+
+    def _evict(self) -> None:
+        residence, self._residence = self._residence, None
+        if residence:
+            residence.session.end()
+            self._host.tasks.spawn(residence.close())
+
+    async def _free_backend(self) -> None:
+        residence, self._residence = self._residence, None
+        if residence:
+            await asyncio.wait([self._host.tasks.spawn(residence.close())])
+        if not self.journal.failure:
+            closing.finish(self.journal, self.journal.unfinished(), "cancelled")
+            self._end_background()
+
+    def _end_background(self) -> None:
+        closing.finish(self.journal, self.state.background, "cancelled")
+        self.background = self.background and []
+        self.report_state()
+
+    # Other processes, and the end.
+
+    def take_commands(self, inbox: dict[int, Json]) -> None:
+        for command_id, command in inbox.items():
+            if command_id not in self._taken and not self._stopped:
+                self._taken.add(command_id)
+                self._spawn(self._obey(command_id, command))
+
+    async def _obey(self, command_id: int, command: Json) -> None:
+        reply: Json
+        try:
+            reply = {"result": await commands.run(self, command, None)}
+        except UnknownSessionError:
+            reply = {"unknown": True}
+        except StoreError:
+            raise
+        except Exception as error:
+            reply = {"error": RpcError.describing(error).as_json()}
+        self.journal.reply(command_id, reply)
+        await self.journal.flush()
+        self._host.cluster.wake(self.live)
+
+    def attend(self) -> None:
+        """Look at who is there to answer questions, and for how long nobody has been."""
+        if self.journal.failure or self._stopped:
+            return
+        audiences = [self.live.presence, *self.live.others.values()]
+        self.questions.dismiss_passed(audiences)
+        if any(audience.clients for audience in audiences) or not self.live.state.busy:
+            self._alone_since = None
+        elif self._alone_since is None:
+            self._alone_since = monotonic()
+        elif monotonic() - self._alone_since >= self._host.unattended and not self._winding_down:
+            self._alone_since = None
+            self._spawn(self.wind_down(None))
+
+    def recover(self, leftovers: list[Entity], outage: StoreError | None) -> None:
+        """Close what the last owner left open. None of it is run again."""
+        state = self.state
+        self.questions.dismiss_all(None)
+        if state.in_turn or state.background:
+            closing.finish(self.journal, [entity.key for entity in leftovers], "failed")
+            others = [key for key in state.background if key[1] != "tool_call"]
+            closing.finish(self.journal, others, "failed")
+        self.background = self.background and []
+        if state.in_turn and state.status.get("state") == "idle":
+            self.report_state(stopReason="end_turn")  # written through `Store`, with no states
+        elif state.in_turn:
+            self.report_state(
+                **closing.failure(commands.outage_error(outage) if outage else _CRASHED)
+            )
+        else:
+            self.report_state()
+        self._advance()
+
+    async def wind_down(self, actor: str | None, ending: Json | None = None) -> None:
+        """Stop all work, and free the backend."""
+        self._winding_down += 1
+        try:
+            if not self.journal.failure:
+                self.cancel(actor, ending)
+                await self._changed.until(lambda: not self.turn or self.journal.failure)
+            await self._free_backend()
+            if not self.journal.failure:
+                self.questions.dismiss_all(actor)
+        finally:
+            self._winding_down -= 1
+            self._changed.notify()
+
+    async def stop(self) -> None:
+        """End for good. Held prompts stay in the log for the next owner."""
+        self._stopped = True
+        try:
+            await self.wind_down(None, closing.failure(_STOPPED))
+        finally:
+            await self._tasks.close()
+        await self.journal.flush()
+
+    def abort(self) -> None:
+        """Nothing more can be saved, so nothing more may be done."""
+        self._stopped = True
+        self._tasks.cancel()
+        self.questions.abort()
+        self._changed.notify()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except StoreError as error:
+                self.journal.fail(error)
+            except Exception as error:
+                logger.exception("Session %s failed", self.live.id)
+                self.journal.fail(StoreError(repr(error)))
+
+        self._tasks.spawn(guarded()).add_done_callback(lambda _: work.close())
+
+
+def _title(blocks: list[Json]) -> str:
+    words = " ".join(" ".join(text_of([block])[: 10 * _TITLE_LENGTH].split()) for block in blocks)
+    title = "".join(filter(str.isprintable, words)).strip()
+    return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1].rstrip() + "…"

@@ -1,0 +1,9 @@
+"""Where things are kept by default."""
+
+from pathlib import Path
+
+
+def default_database() -> Path:
+    import platformdirs
+
+    return platformdirs.user_data_path("acp-host", appauthor=False) / "sessions.db"

@@ -1,0 +1,266 @@
+"""The v1 dialect. v1 has no upserts, so this remembers enough of what each client was sent."""
+
+from typing import Any, Final
+from zlib import crc32
+
+from acp_host.codec import Json, dumps
+from acp_host.conversation import asks
+from acp_host.conversation.events import (
+    FINAL_STATUSES,
+    MESSAGE_CHUNKS,
+    MESSAGE_TYPES,
+    Entry,
+    Run,
+    objects,
+    text_block,
+)
+from acp_host.conversation.fold import Entity, Key, identify, patch
+from acp_host.conversation.state import State
+from acp_host.protocol import to_v1
+from acp_host.protocol.capabilities import Client
+from acp_host.protocol.dialect import Dialect, SharedFrames
+from acp_host.protocol.from_v1 import MAIN_PLAN
+
+# Kinds that keep their shape, and the feature that a client needs to be sent them.
+_GATED: Final = {
+    "notice": "notices",
+    "compaction_summary_chunk": "compaction",
+    "cursor_update": "cursors",
+    "prompt_suggestions_update": "suggestions",
+    "session_message": "subagents",
+    "session_message_chunk": "subagents",
+    "subagent_update": "subagents",
+}
+_REMEMBERED: Final = 1024  # messages and terminals; older ones are rarely updated again
+
+
+class V1Dialect(Dialect):
+    version = 1
+
+    def __init__(self, session_id: str, client: Client) -> None:
+        super().__init__(session_id, client)
+        self.own_prompt: str | None = None  # a v1 client shows its own prompt itself
+        self.own_terminals: set[str] = set()
+        self._snapshots: dict[tuple[str, str], Json] = {}
+        self._mode: Any = None
+        self.restart()
+
+    def restart(self) -> None:
+        self.own_prompt = None
+        self._sent: dict[Key, tuple[int, int]] = {}  # length and checksum of each message so far
+        self._announced: set[tuple[str, str]] = set()
+        self._unfinished: dict[Key, Entity] = {}
+        self._terminals: dict[str, Entity] = {}
+        self._shown_plan: str | None = None
+
+    def prime(self, entity: Entity) -> None:
+        self.translate(entity.update, entity.child)
+
+    def live(self, entry: Entry, shared: SharedFrames) -> bytes:
+        if isinstance(entry, Run):
+            self._count(("", MESSAGE_CHUNKS[entry.kind], entry.message_id), "".join(entry.texts))
+        return super().live(entry, shared)
+
+    def setup(self, state: State) -> Json:
+        result: Json = {}
+        if modes := to_v1.modes(state.config_options):
+            result["modes"], self._mode = modes, modes["currentModeId"]
+        if options := to_v1.config_options(state.config_options, "booleans" in self.features):
+            result["configOptions"] = options
+        return result
+
+    def after_setup(self, state: State) -> bytes:
+        update = {"sessionUpdate": "available_commands_update", "availableCommands": state.commands}
+        return self.frames(update) if state.commands else b""
+
+    def ask(self, ask_id: str, ask: Json) -> Json | None:
+        params = super().ask(ask_id, ask)
+        if params is None:
+            return None
+        if "subagents" not in self.features:
+            params["sessionId"] = self.session_id
+        if ask["method"] != asks.PERMISSION:
+            return params
+        options = to_v1.permission_options(params)
+        call = self._tool_fields(to_v1.permission_subject(ask_id, params))
+        rest = to_v1.omit(params, "title", "description", "subject")
+        return rest | {"toolCall": call, "options": options} if options else None
+
+    def translate(self, update: Json, child: str) -> list[Json]:
+        kind = update["sessionUpdate"]
+        if child and "subagents" not in self.features:
+            return []
+        if kind in MESSAGE_CHUNKS or kind in MESSAGE_TYPES:
+            return self._message(update, child)
+        if kind in _GATED:
+            return [update] if _GATED[kind] in self.features else []
+        match kind:
+            case "tool_call_update" | "tool_call_content_chunk":
+                return self._tool_call(update, child)
+            case "terminal_update" | "terminal_output_chunk":
+                return self._terminal(update, child)
+            case "plan_update" | "plan_removed":
+                return self._plan(update)
+            case "compaction_update" if "compaction" in self.features:
+                return [update | {"status": self._follow(update, child).status}]
+            case "available_commands_update":
+                commands = to_v1.commands(update.get("availableCommands"))
+                return [update | {"availableCommands": commands}]
+            case "config_option_update":
+                return self._config(update)
+            case "session_info_update" | "usage_update":
+                return self._snapshot(update, child)
+        return []
+
+    def _message(self, update: Json, child: str) -> list[Json]:
+        kind, message_id = update["sessionUpdate"], update["messageId"]
+        key: Key = (child, MESSAGE_CHUNKS.get(kind) or kind, message_id)
+        if key == ("", "user_message", self.own_prompt):
+            return []
+        if kind in MESSAGE_CHUNKS:
+            blocks = to_v1.blocks([update.get("content")])
+            self._count(key, _outline(blocks))
+            return [update | {"content": block} for block in blocks]
+        if "content" not in update:
+            return []
+        chunk = {"sessionUpdate": f"{kind}_chunk", "messageId": message_id}
+        if update.get("_meta"):
+            chunk["_meta"] = update["_meta"]
+        unsent = self._unsent(key, to_v1.blocks(update["content"]))
+        return [chunk | {"content": block} for block in unsent]
+
+    def _count(self, key: Key, outline: str) -> None:
+        length, checksum = self._sent.get(key, (0, 0))
+        self._sent[key] = length + len(outline), crc32(outline.encode(), checksum)
+        if len(self._sent) > _REMEMBERED:
+            del self._sent[next(iter(self._sent))]
+
+    def _unsent(self, key: Key, blocks: list[Json]) -> list[Json]:
+        """What a whole message adds to the chunks already sent."""
+        length, checksum = self._sent.pop(key, (0, 0))
+        outline = _outline(blocks)
+        self._count(key, outline)
+        if not length:
+            return blocks
+        if crc32(outline[:length].encode()) != checksum:
+            # v1 cannot take text back, so a revised message follows its first version.
+            return [text_block("\n\n"), *blocks] if blocks else []
+        unsent = []
+        for block in blocks:
+            size = len(_outline([block]))
+            if length < size:
+                unsent.append(block | {"text": block["text"][length:]} if length > 0 else block)
+            length -= size
+        return unsent
+
+    def _follow(self, update: Json, child: str) -> Entity:
+        """Fold an update into what is known of its entity, which is kept until it finishes."""
+        identity = identify(update)
+        assert identity
+        key = (child, *identity)
+        entity = self._unfinished.setdefault(key, Entity(*key))
+        entity.absorb(update)
+        if entity.status in FINAL_STATUSES:
+            del self._unfinished[key]
+        return entity
+
+    def _tool_call(self, update: Json, child: str) -> list[Json]:
+        call = self._follow(update, child)
+        if update["sessionUpdate"] == "tool_call_content_chunk":
+            update = {"toolCallId": call.id, "content": call.update.get("content")}
+        fields = self._tool_fields(update)
+        if (child, call.id) in self._announced:
+            return [{"sessionUpdate": "tool_call_update", **fields}]
+        self._announced.add((child, call.id))
+        return [{"sessionUpdate": "tool_call", "title": fields.get("name", "Tool call"), **fields}]
+
+    def _tool_fields(self, update: Json) -> Json:
+        fields = to_v1.tool_fields(update)
+        if "content" in update:
+            items = map(self._tool_content, objects(update["content"]))
+            fields["content"] = [item for item in items if item]
+        return fields
+
+    def _tool_content(self, item: Json) -> Json | None:
+        match item.get("type"):
+            case "content":
+                blocks = to_v1.blocks([item.get("content")])
+                return item | {"content": blocks[0]} if blocks else None
+            case "diff":
+                return to_v1.diff(item)
+            case "terminal" if str(item.get("terminalId")) in self.own_terminals:
+                return item
+            case "terminal":
+                terminal = self._terminals.get(str(item.get("terminalId")))
+                if terminal is None:
+                    terminal = self._remember_terminal(str(item.get("terminalId")))
+                return to_v1.terminal(terminal.update)
+            case "session" if "subagents" in self.features:
+                return item
+        return None
+
+    def _remember_terminal(self, terminal_id: str) -> Entity:
+        if len(self._terminals) >= _REMEMBERED:
+            del self._terminals[next(iter(self._terminals))]
+        return self._terminals.setdefault(terminal_id, Entity("", "terminal", terminal_id))
+
+    def _terminal(self, update: Json, child: str) -> list[Json]:
+        terminal_id = update["terminalId"]
+        if terminal_id in self.own_terminals:
+            return []
+        (self._terminals.get(terminal_id) or self._remember_terminal(terminal_id)).absorb(update)
+        return [
+            {"sessionUpdate": "tool_call_update", "toolCallId": call.id}
+            | self._tool_fields({"content": call.update["content"]})
+            for call in self._unfinished.values()
+            if call.child == child and terminal_id in shown_terminals(call)
+        ]
+
+    def _plan(self, update: Json) -> list[Json]:
+        if update["sessionUpdate"] == "plan_removed":
+            if update["planId"] == self._shown_plan:
+                return [{"sessionUpdate": "plan", "entries": []}]
+            return [update] if "plans" in self.features else []
+        plan = update["plan"]
+        if plan.get("type") != "items":
+            return [update] if "plans" in self.features and plan.get("type") == "markdown" else []
+        entries = to_v1.plan_entries(plan.get("entries"))
+        if "plans" in self.features and plan["planId"] != MAIN_PLAN:
+            return [update | {"plan": plan | {"entries": entries}}]
+        self._shown_plan = plan["planId"]
+        return [to_v1.omit(update, "plan") | {"sessionUpdate": "plan", "entries": entries}]
+
+    def _config(self, update: Json) -> list[Json]:
+        options = update.get("configOptions")
+        shown = to_v1.config_options(options, "booleans" in self.features)
+        updates = [update | {"configOptions": shown}]
+        if (modes := to_v1.modes(options)) and modes["currentModeId"] != self._mode:
+            self._mode = modes["currentModeId"]
+            updates.append({"sessionUpdate": "current_mode_update", "currentModeId": self._mode})
+        return updates
+
+    def _snapshot(self, update: Json, child: str) -> list[Json]:
+        merged = self._snapshots.setdefault((child, update["sessionUpdate"]), {})
+        patch(merged, update)
+        if isinstance(merged.get("_meta"), dict) and "_meta" in update:
+            update = update | {"_meta": {k: v for k, v in merged["_meta"].items() if v is not None}}
+        if update["sessionUpdate"] == "session_info_update":
+            return [update]
+        sizes = {name: merged.get(name) for name in ("used", "size")}
+        return [] if None in sizes.values() else [update | sizes]
+
+
+def shown_terminals(call: Entity) -> list[str]:
+    """The terminals in a tool call's content."""
+    items = objects(call.update.get("content")) if call.type == "tool_call" else []
+    return [str(item.get("terminalId")) for item in items if item.get("type") == "terminal"]
+
+
+def _outline(blocks: list[Json]) -> str:
+    """Blocks as one string, in which each block that is not text takes one character."""
+    return "".join(
+        block["text"]
+        if block["type"] == "text" and isinstance(block.get("text"), str)
+        else chr(0xE000 + crc32(dumps(block)) % 0x1000)
+        for block in blocks
+    )

@@ -1,0 +1,131 @@
+"""JSON-RPC messages, one per line."""
+
+from codecs import BOM_UTF8
+from dataclasses import dataclass
+from typing import Any, Final
+
+from acp_host.codec import Json, dumps, loads
+from acp_host.protocol.errors import INVALID_REQUEST, PARSE_ERROR, RpcError
+
+MAX_FRAME_BYTES: Final = 64 * 1024 * 1024
+
+RequestId = int | str | None
+
+
+@dataclass(slots=True)
+class Request:
+    id: RequestId
+    method: str
+    params: Any
+
+
+@dataclass(slots=True)
+class Notification:
+    method: str
+    params: Any
+
+
+@dataclass(slots=True)
+class Response:
+    id: RequestId
+    result: Any
+    error: RpcError | None
+
+
+@dataclass(slots=True)
+class Malformed:
+    """A frame that is no message, with the error that answers it."""
+
+    id: RequestId
+    error: RpcError
+
+
+Message = Request | Notification | Response | Malformed
+
+
+def parse(frame: bytes) -> Message:
+    try:
+        message = loads(frame)
+    except ValueError as error:
+        if frame.startswith(BOM_UTF8):
+            return parse(frame.lstrip(BOM_UTF8))
+        return Malformed(None, RpcError(PARSE_ERROR, f"The message is not valid JSON: {error}"))
+    if type(message) is not dict:
+        return _invalid(None, "A message must be one JSON object; batches are not supported")
+    request_id = message.get("id")
+    if request_id is not None and type(request_id) not in (int, str):
+        return _invalid(None, "The id must be a string or an integer")
+    if message.get("jsonrpc") != "2.0":
+        return _invalid(request_id, 'The jsonrpc member must be "2.0"')
+    method = message.get("method")
+    if type(method) is str:
+        if "id" in message:
+            return Request(request_id, method, message.get("params"))
+        return Notification(method, message.get("params"))
+    if "method" in message or "id" not in message:
+        return _invalid(request_id, "The method must be a string")
+    if "error" in message:
+        return Response(request_id, None, RpcError.from_json(message["error"]))
+    if "result" in message:
+        return Response(request_id, message["result"], None)
+    return _invalid(request_id, "A message needs a method, a result or an error")
+
+
+def _invalid(request_id: RequestId, why: str) -> Malformed:
+    return Malformed(request_id, RpcError(INVALID_REQUEST, why))
+
+
+class LineDecoder:
+    """Turns a byte stream into messages. An oversized line is dropped as it arrives."""
+
+    def __init__(self, limit: int = MAX_FRAME_BYTES) -> None:
+        self._limit = limit
+        self._parts: list[bytes] = []
+        self._size = 0
+
+    def feed(self, data: bytes) -> list[Message]:
+        messages: list[Message] = []
+        *lines, rest = data.split(b"\n")
+        for line in lines:
+            if self._size or len(line) > self._limit:
+                self._keep(line, messages)
+                line = b"".join(self._parts)
+                self._parts, self._size = [], 0
+            if line and not line.isspace():
+                messages.append(parse(line))
+        if rest:
+            self._keep(rest, messages)
+        return messages
+
+    def finish(self) -> list[Message]:
+        """The last message of a stream that ends without a newline."""
+        return self.feed(b"\n")
+
+    def _keep(self, part: bytes, messages: list[Message]) -> None:
+        within_limit = self._size <= self._limit
+        self._size += len(part)
+        if self._size <= self._limit:
+            self._parts.append(part)
+        elif within_limit:
+            self._parts = []
+            messages.append(_invalid(None, f"The message is over the {self._limit}-byte limit"))
+
+
+def request_frame(request_id: RequestId, method: str, params: Any) -> bytes:
+    return _frame({"id": request_id, "method": method, "params": params})
+
+
+def notification_frame(method: str, params: Any) -> bytes:
+    return _frame({"method": method, "params": params})
+
+
+def result_frame(request_id: RequestId, result: Any) -> bytes:
+    return _frame({"id": request_id, "result": result})
+
+
+def error_frame(request_id: RequestId, error: RpcError) -> bytes:
+    return _frame({"id": request_id, "error": error.as_json()})
+
+
+def _frame(members: Json) -> bytes:
+    return dumps({"jsonrpc": "2.0", **members}) + b"\n"

@@ -1,0 +1,159 @@
+"""What clients may send. Models validate; content itself is stored and passed on as raw JSON."""
+
+import os.path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from acp_host.codec import Json
+from acp_host.protocol.errors import INVALID_PARAMS, RpcError
+
+MAX_PATH_BYTES = 2048
+MAX_TITLE_LENGTH = 1000
+
+_BLOCK_FIELDS = {
+    "text": ("text",),
+    "image": ("data", "mimeType"),
+    "audio": ("data", "mimeType"),
+    "resource_link": ("name", "uri"),
+    "resource": (),
+}
+_SERVER_FIELDS = {"stdio": "command", "http": "url", "sse": "url"}
+
+
+def _absolute(path: str) -> str:
+    if len(path.encode()) > MAX_PATH_BYTES or "\0" in path:
+        raise ValueError(f"a path must be at most {MAX_PATH_BYTES} bytes long, with no NUL")
+    if not os.path.isabs(path):
+        raise ValueError(f"{path!r} is not an absolute path")
+    return path
+
+
+def _require_strings(holder: Json, what: str, *names: str) -> None:
+    for name in names:
+        if not isinstance(holder.get(name), str):
+            raise ValueError(f"{what} needs a string {name!r}")
+
+
+def _block(block: Json) -> Json:
+    block_type = block.get("type")
+    if not isinstance(block_type, str) or block_type not in _BLOCK_FIELDS:
+        raise ValueError(f"unsupported content type {str(block_type)[:100]!r}")
+    _require_strings(block, f"{block_type} content", *_BLOCK_FIELDS[block_type])
+    if block_type == "resource":
+        resource = block.get("resource")
+        if not isinstance(resource, dict):
+            raise ValueError("resource content needs an object 'resource'")
+        _require_strings(resource, "a resource", "uri", "blob" if "blob" in resource else "text")
+    return block
+
+
+def _server(server: Json) -> Json:
+    transport = server.get("type", "stdio")
+    if not isinstance(transport, str) or transport not in _SERVER_FIELDS:
+        raise ValueError(f"unsupported MCP transport {str(transport)[:100]!r}")
+    _require_strings(server, "an MCP server", "name", _SERVER_FIELDS[transport])
+    for name in ("env", "headers"):
+        pairs = server.get(name) or []
+        if not isinstance(pairs, list) or not all(isinstance(pair, dict) for pair in pairs):
+            raise ValueError(f"an MCP server's {name} must be a list of names and values")
+        for pair in pairs:
+            _require_strings(pair, f"each entry of {name}", "name", "value")
+    return server
+
+
+Path = Annotated[str, AfterValidator(_absolute)]
+Blocks = list[Annotated[Json, AfterValidator(_block)]]
+
+
+class Params(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, strict=True, defer_build=True)
+
+    meta: Annotated[Json | None, Field(alias="_meta")] = None
+
+    @classmethod
+    def read(cls, params: Any) -> Self:
+        try:
+            return cls.model_validate({} if params is None else params)
+        except ValidationError as error:
+            # Never quote the input: it may hold an MCP server's secrets.
+            first = error.errors(include_input=False)[0]
+            where = ".".join(map(str, first["loc"])) or "params"
+            why = first["msg"].removeprefix("Value error, ")
+            raise RpcError(INVALID_PARAMS, f"Invalid {where}: {why}") from None
+
+
+class InitializeV1(Params):
+    client_capabilities: Json | None = None
+    client_info: Json | None = None
+
+
+class Implementation(Params):
+    name: str
+    version: str
+
+
+class InitializeV2(Params):
+    info: Implementation
+    capabilities: Json | None = None
+
+
+class Login(Params):
+    method_id: str
+
+
+class SessionParams(Params):
+    session_id: str
+
+
+class ConfigValue(Params):
+    config_id: str
+    value: str | bool
+    type: Literal["id", "boolean"] | None = None
+
+
+class SystemPrompt(Params):
+    mode: Literal["append", "override"]
+    content: Blocks
+
+
+class NewSession(Params):
+    cwd: Path
+    additional_directories: list[Path] | None = None
+    mcp_servers: list[Annotated[Json, AfterValidator(_server)]] | None = None
+    system_prompt: SystemPrompt | None = None
+    config_options: list[ConfigValue] | None = None
+
+
+class ResumeSession(NewSession):
+    session_id: str
+    replay_from: Json | None = None
+
+
+class ForkSession(NewSession):
+    session_id: str
+    cursor_id: str | None = None
+
+
+class ListSessions(Params):
+    cwd: Path | None = None
+    cursor: str | None = None
+    archived: Literal["exclude", "include", "only"] | None = None
+
+
+class Prompt(SessionParams):
+    prompt: Annotated[Blocks, Field(min_length=1)]
+    idempotency_key: Annotated[str, Field(min_length=1, max_length=255)] | None = None
+
+
+class SetConfigOption(ConfigValue):
+    session_id: str
+
+
+class SetMode(SessionParams):
+    mode_id: str
+
+
+class SetTitle(SessionParams):
+    title: Annotated[str, Field(max_length=MAX_TITLE_LENGTH, pattern=r"\S")]

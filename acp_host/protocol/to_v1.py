@@ -1,0 +1,120 @@
+"""v2 shapes as v1 ones, where that needs no memory of what was sent before."""
+
+import re
+from typing import Any, Final
+
+from acp_host.codec import Json
+from acp_host.conversation import asks
+from acp_host.conversation.config import choices, mode_option
+from acp_host.conversation.events import objects, text_block
+from acp_host.conversation.fold import terminal_output
+from acp_host.protocol.from_v1 import V1_DIFF_META, renamed, without_nulls
+
+_BLOCK_TYPES: Final = ("text", "image", "audio", "resource_link", "resource")
+_TOOL_KINDS: Final = (
+    *("read", "edit", "delete", "move", "search", "execute"),
+    *("think", "fetch", "switch_mode", "other"),
+)
+_OPTION_KINDS: Final = ("allow_once", "allow_always", "reject_once", "reject_always")
+STOP_REASONS: Final = ("end_turn", "max_tokens", "max_turn_requests", "refusal", "cancelled")
+
+_CONTROL: Final = re.compile(
+    r"\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)?|\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+)
+
+
+def blocks(items: Any) -> list[Json]:
+    known = (block for block in objects(items) if block.get("type") in _BLOCK_TYPES)
+    return [omit(block, "icons") for block in known]
+
+
+def omit(item: Json, *names: str) -> Json:
+    return {name: value for name, value in item.items() if name not in names}
+
+
+def tool_fields(update: Json) -> Json:
+    """A tool call's fields, except its content."""
+    result = without_nulls(omit(update, "sessionUpdate", "capabilities", "content"))
+    if "locations" in update:
+        result["locations"] = objects(update["locations"])
+    if result.get("kind", "other") not in _TOOL_KINDS:
+        result["kind"] = "other"
+    if result.get("status", "pending") not in ("pending", "completed", "failed"):
+        result["status"] = "failed" if result["status"] == "cancelled" else "in_progress"
+    return result
+
+
+def diff(item: Json) -> Json:
+    meta, patch = item.get("_meta"), item.get("patch")
+    if isinstance(meta, dict) and isinstance(meta.get(V1_DIFF_META), dict):
+        return {"type": "diff", **meta[V1_DIFF_META]}
+    if isinstance(patch, dict):
+        return code(str(patch.get("text")), "diff")
+    changes = objects(item.get("changes"))
+    return code("\n".join(f"{c.get('operation')} {c.get('path')}" for c in changes))
+
+
+def terminal(update: Json) -> Json:
+    """A v2 terminal as text: in v1, terminals belong to the client."""
+    command = f"$ {update['command']}\n" if update.get("command") else ""
+    return code(_CONTROL.sub("", command + terminal_output(update).decode(errors="replace")))
+
+
+def code(text: str, language: str = "") -> Json:
+    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
+    return {"type": "content", "content": text_block(f"{fence}{language}\n{text}\n{fence}")}
+
+
+def plan_entries(entries: Any) -> list[Json]:
+    result = [dict(entry) for entry in objects(entries) if entry.get("status") != "cancelled"]
+    for entry in result:
+        if entry.get("priority") not in ("high", "medium", "low"):
+            entry["priority"] = "medium"
+        if entry.get("status") not in ("pending", "in_progress", "completed"):
+            entry["status"] = "pending"
+    return result
+
+
+def commands(items: Any) -> list[Json]:
+    result = [omit(item, "type") for item in objects(items) if item.get("type") == "command"]
+    for command in result:
+        given = command.pop("input", None)
+        if isinstance(given, dict) and given.get("type") == "text":
+            command["input"] = omit(given, "type")
+    return result
+
+
+def config_options(options: Any, booleans: bool) -> list[Json]:
+    types = ("select", "boolean") if booleans else ("select",)
+    result = [renamed(o, "configId", "id") for o in objects(options) if o.get("type") in types]
+    for option in result:
+        if "options" in option:
+            option["options"] = [renamed(o, "groupId", "group") for o in objects(option["options"])]
+    return result
+
+
+def modes(options: Any) -> Json | None:
+    mode = mode_option(objects(options))
+    if mode is None:
+        return None
+    available = [renamed(choice, "value", "id") for choice in choices(mode)]
+    return {"currentModeId": mode.get("currentValue"), "availableModes": available}
+
+
+def permission_subject(ask_id: str, params: Json) -> Json:
+    """The tool call that a permission request is about: v1 cannot ask without one."""
+    if call := asks.subject_tool_call(params):
+        return call
+    call = {"toolCallId": ask_id, "title": params.get("title"), "status": "pending"}
+    subject = params.get("subject")
+    if isinstance(subject, dict) and subject.get("type") == "command":
+        if subject.get("toolCallId"):
+            call = {"toolCallId": subject["toolCallId"]}
+        call |= {"kind": "execute", "rawInput": omit(subject, "type", "toolCallId", "terminalId")}
+    if params.get("description"):
+        call["content"] = [{"type": "content", "content": text_block(params["description"])}]
+    return call
+
+
+def permission_options(params: Json) -> list[Json]:
+    return [o for o in objects(params.get("options")) if o.get("kind") in _OPTION_KINDS]

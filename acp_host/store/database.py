@@ -1,0 +1,193 @@
+"""Connections and transactions, and the list of what SQLite and PostgreSQL each do their way."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, Self
+
+from sqlalchemy import Connection, Engine, Select, Table
+from sqlalchemy.exc import DBAPIError
+
+from acp_host.store.errors import StoreError
+
+Location = str | os.PathLike[str]
+
+
+class Advance(NamedTuple):
+    """Move a session's head, provided that nobody else has moved it or taken the session."""
+
+    key: int
+    epoch: int
+    old_head: int
+    head: int
+    chain: bytes
+
+
+class MoreText(NamedTuple):
+    """Rows of the "more text" form, with consecutive keys."""
+
+    key: int
+    at: int
+    ref: int
+    texts: list[str]
+
+
+class Reindex(NamedTuple):
+    key: int
+    old_terms: list[str]
+    terms: list[str]
+
+
+class Database(ABC):
+    """Blocking, and safe to share between threads. All writes take turns on one connection."""
+
+    name: str  # for messages; never holds a password
+    engine: Engine
+    _begin_read: str
+    # How long a host must be seen without its lock before it counts as dead.
+    death_grace: float
+
+    def __init__(self) -> None:
+        self._write_lock = threading.Lock()
+        self._write_conn: Connection | None = None
+
+    @staticmethod
+    def open(location: Location, *, create: bool = True) -> "Database":
+        """Open a SQLite path or a database URL, bringing its schema up to date."""
+        from acp_host.store.migrate import ensure_schema
+
+        database: Database
+        location = os.fspath(location)
+        scheme, separator, rest = location.partition("://")
+        if separator and scheme.partition("+")[0] in ("postgres", "postgresql"):
+            from acp_host.store.postgres import Postgres
+
+            database = Postgres(rest)
+        elif separator and scheme != "sqlite":
+            raise StoreError(f"Unsupported database {scheme}://; give a path or postgresql://")
+        else:
+            from acp_host.store.sqlite import Sqlite
+
+            database = Sqlite(rest.removeprefix("/") if separator else location, create)
+        try:
+            ensure_schema(database, create)
+        except BaseException:
+            database.close()
+            raise
+        return database
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._write_lock:
+            if self._write_conn is not None:
+                self._write_conn.close()
+                self._write_conn = None
+        self.engine.dispose()
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """A consistent snapshot, which blocks no writer."""
+        with self.explained(), self.engine.connect() as conn:
+            execute(conn, self._begin_read)
+            try:
+                yield conn
+            finally:
+                self._roll_back(conn)
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        """A transaction that is on disk when the block ends."""
+        with self._write_lock, self.explained():
+            conn = self._begin_write()
+            try:
+                yield conn
+                execute(conn, "COMMIT")
+            except BaseException:
+                self._roll_back(conn)
+                raise
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn the driver's errors into ours, without the SQL and the values that it carried."""
+        try:
+            yield
+        except (DBAPIError, self.engine.dialect.loaded_dbapi.Error, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            raise StoreError(f"{self.name}: {cause}") from None
+
+    def _writer(self) -> Connection:
+        if self._write_conn is None or self._write_conn.invalidated:
+            self._write_conn = self.engine.connect()
+        return self._write_conn
+
+    def _roll_back(self, conn: Connection) -> None:
+        with suppress(Exception):
+            conn.connection.rollback()
+            return
+        conn.invalidate()
+
+    @abstractmethod
+    def _begin_write(self) -> Connection: ...
+
+    @abstractmethod
+    def table_names(self, conn: Connection) -> set[str]: ...
+
+    @abstractmethod
+    def prepare_to_migrate(self) -> None: ...
+
+    @abstractmethod
+    def lock_schema(self, conn: Connection) -> None:
+        """Keep other processes from migrating until this transaction ends."""
+
+    @abstractmethod
+    def insert(self, table: Table) -> Any:
+        """An INSERT that has the `on_conflict_*` methods."""
+
+    @abstractmethod
+    def advance(self, conn: Connection, moves: Sequence[Advance]) -> set[int]:
+        """Returns the keys of the sessions that moved."""
+
+    @abstractmethod
+    def insert_text(self, conn: Connection, runs: Sequence[MoreText]) -> None: ...
+
+    @abstractmethod
+    def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None: ...
+
+    @abstractmethod
+    def matching(self, terms: Sequence[str]) -> Select[Any]:
+        """Selects, as `key`, the entities that the full-text index lists under every term."""
+
+    @abstractmethod
+    def notify(self, conn: Connection, sessions: Collection[int]) -> None:
+        """Wake the other processes that watch these sessions, once this transaction commits."""
+
+    @abstractmethod
+    def changes(self, timeout: float, stop: threading.Event) -> set[int] | None:
+        """Wait for other processes' writes. Returns their sessions, or None if it cannot tell."""
+
+    @abstractmethod
+    def hold_lock(self, host_id: str) -> bool:
+        """Hold a lock that ends with this process. Returns whether it had to be taken anew."""
+
+    @abstractmethod
+    def is_alive(self, conn: Connection, host_id: str) -> bool:
+        """Whether that host holds its lock."""
+
+    @abstractmethod
+    def discard_lock(self, host_id: str) -> None:
+        """Clear away what a dead host's lock left behind."""
+
+
+def execute(conn: Connection, sql: str) -> Any:
+    cursor = conn.connection.cursor()
+    cursor.execute(sql)
+    return cursor

@@ -1,0 +1,225 @@
+"""A session's log as its writer sees it: takes updates now, and says when they are on disk."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from time import time
+from typing import TYPE_CHECKING, Any, Final
+
+from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_text, dumps_within, loads
+from acp_host.conversation.events import (
+    FACT_PREFIX,
+    FINAL_STATUSES,
+    MESSAGE_CHUNKS,
+    MESSAGE_TYPES,
+    Entry,
+    Event,
+    Fact,
+    Run,
+    chunk_text,
+    wrap,
+)
+from acp_host.conversation.fold import checked_id, identify
+from acp_host.conversation.state import State
+from acp_host.protocol import from_v1
+from acp_host.store.append import Batch, Tip
+from acp_host.store.errors import StoreError
+from acp_host.tasks import Signal
+
+if TYPE_CHECKING:
+    from acp_host.store.writer import Writer
+
+# A producer gives way to the event loop this often, and waits for the disk past this weight.
+_TIME_SLICE: Final = 0.002
+_MAX_WEIGHT: Final = 512 * 1024
+_ROW_WEIGHT: Final = 64
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{os.urandom(10).hex()}"
+
+
+def checked(update: Any, options: list[Json]) -> Json:
+    """A private copy of a caller's update, in v2's shape. Raises ValueError if it is unfit."""
+    update = from_v1.as_json(update)
+    kind = checked_id(update.get("sessionUpdate"), "sessionUpdate of an update")
+    if kind.startswith(FACT_PREFIX) or kind == "replay_complete":
+        raise ValueError(f"Only the host itself may write a {kind} update")
+    # An update may wrap what a client sent, so it may be a little deeper than that.
+    copy: Json = from_v1.upgrade(loads(dumps_within(update, MAX_DEPTH + 10)), options)
+    if (kind in MESSAGE_CHUNKS or kind in MESSAGE_TYPES) and copy.get("messageId") in (None, ""):
+        copy.pop("messageId", None)
+    else:
+        identify(copy)
+    return copy
+
+
+class Journal:
+    """Numbers one session's events and hands them to the writer. It never blocks to take one."""
+
+    def __init__(self, writer: "Writer", tip: Tip) -> None:
+        self.tip = tip
+        self.committed = tip.state.head
+        self.failure: StoreError | None = None
+        self.on_commit: Callable[[list[Entry]], None] = lambda entries: None
+        self.on_failure: Callable[[StoreError], None] = lambda error: None
+        self.statuses: dict[tuple[str, str, str], str] = {}  # of the tool calls and compactions
+        self._writer = writer
+        self._state = tip.state.copy()
+        self._pending = Batch(tip, [])
+        self._batches_taken = self._batches_done = 0
+        self._progress = Signal()
+        self._weight = 0
+        self._run: Run | None = None
+        self._slice_start = 0.0
+        # The kind and ID of the message that a chunk without an ID continues, by subagent.
+        self._messages: dict[str, tuple[str, str]] = {}
+
+    @property
+    def state(self) -> State:
+        """The state after everything added so far, on disk or not."""
+        self._end_run()
+        return self._state
+
+    def add_text(
+        self, kind: str, text: str, message_id: str | None = None, actor: str | None = None
+    ) -> bool:
+        """Add a plain text chunk. Returns whether the producer should now call `pace`."""
+        run = self._run
+        self._weight += len(text) + _ROW_WEIGHT
+        pause = self._weight > _MAX_WEIGHT or not 0 <= time() - self._slice_start < _TIME_SLICE
+        if (
+            run is not None
+            and not pause
+            and run.kind == kind
+            and (message_id is None or message_id == run.message_id)
+            and run.actor == actor
+        ):
+            run.texts.append(text)
+            return False
+        message_id = self._message_id("", kind, message_id)
+        seq, at, turn, _ = self._stamp(kind, {}, message_id)
+        self._run = Run(seq, at, turn, message_id, actor, kind, [text])
+        self._queue(self._run)
+        return pause
+
+    def add(self, update: Json, actor: str | None = None, child: str = "") -> bool:
+        """Add a `checked` update or a fact. Returns whether the producer should call `pace`."""
+        kind = update["sessionUpdate"]
+        if not child and (text := chunk_text(update)) is not None:
+            return self.add_text(kind, text, update.get("messageId"), actor)
+        own_id = None
+        if kind in MESSAGE_CHUNKS or kind in MESSAGE_TYPES:
+            own_id = update["messageId"] = self._message_id(child, kind, update.get("messageId"))
+        elif kind in ("session_message", "session_message_chunk"):
+            own_id = update["messageId"]
+        elif kind in (Fact.HELD, Fact.INSERTED, Fact.DROPPED):
+            own_id = update["promptId"]
+        elif kind in ("tool_call_update", "tool_call_content_chunk", "compaction_update"):
+            self._track_status(child, update)
+        update = wrap(child, update)
+        raw = dumps(update)
+        was_in_turn = self.state.in_turn
+        event = Event(*self._stamp(update["sessionUpdate"], update, own_id), actor, update, raw)
+        self._state.apply(event)
+        if kind == Fact.INSERTED or self._state.in_turn != was_in_turn:
+            self._messages.clear()
+        self._queue(event)
+        self._weight += len(raw) + _ROW_WEIGHT
+        return self._weight > _MAX_WEIGHT or not 0 <= time() - self._slice_start < _TIME_SLICE
+
+    def end_message(self) -> None:
+        """Make the next chunk without an ID begin a new message."""
+        self._end_run()
+        self._messages.pop("", None)
+
+    def unfinished(self) -> list[tuple[str, str, str]]:
+        return [key for key, status in self.statuses.items() if status not in FINAL_STATUSES]
+
+    def reply(self, command_id: int, reply: Json) -> None:
+        """Answer a command from the inbox, in the same commit as the events added for it."""
+        self._pending.replies.append({"id": command_id, "command": "", "reply": dumps_text(reply)})
+        self._writer.schedule(self)
+
+    async def pace(self) -> None:
+        """Let the event loop run, and wait for the disk if too much is unsaved."""
+        if self._weight > _MAX_WEIGHT:
+            await self._progress.until(lambda: self._weight <= _MAX_WEIGHT or self.failure)
+        else:
+            await asyncio.sleep(0)
+        if self.failure:
+            raise self.failure
+        self._slice_start = time()
+
+    async def flush(self) -> None:
+        """Wait until everything added so far is on disk."""
+        target = self._batches_taken + bool(self._pending.entries or self._pending.replies)
+        await self._progress.until(lambda: self._batches_done >= target or self.failure)
+        if self._batches_done < target:
+            assert self.failure
+            raise self.failure
+
+    # The writer's side.
+
+    def take(self) -> Batch:
+        self._end_run()
+        batch, self._pending, self._weight = self._pending, Batch(self.tip, []), 0
+        self._batches_taken += 1
+        self._progress.notify()
+        return batch
+
+    def saved(self, batch: Batch) -> None:
+        self._batches_done += 1
+        self._progress.notify()
+        if batch.entries:
+            self.committed = batch.entries[-1].last_seq
+            self.on_commit(batch.entries)
+
+    def fail(self, error: StoreError) -> None:
+        """Give up for good. What was not saved is lost, and nobody has seen it."""
+        if self.failure is None:
+            self.failure = error
+            self._end_run()
+            self._progress.notify()
+            self.on_failure(error)
+
+    def _end_run(self) -> None:
+        if self._run is not None:
+            self._state.apply(self._run)
+            self._run = None
+
+    def _queue(self, entry: Entry) -> None:
+        self._pending.entries.append(entry)
+        self._writer.schedule(self)
+
+    def _stamp(
+        self, kind: str, update: Json, own_id: str | None
+    ) -> tuple[int, int, int | None, str | None]:
+        """The next event's sequence number, time, turn and message ID."""
+        if self.failure:
+            raise self.failure
+        state = self.state
+        at = max(int(time() * 1000), state.at)  # a clock set back must not reorder the log
+        if state.starts_turn(kind, update, own_id):
+            return state.head + 1, at, state.turns + 1, own_id or new_id("msg")
+        if state.in_turn:
+            return state.head + 1, at, state.turns, own_id or state.prompt_id
+        return state.head + 1, at, None, own_id
+
+    def _message_id(self, child: str, kind: str, given: str | None) -> str:
+        current_kind, current_id = self._messages.get(child, ("", ""))
+        continues = kind == current_kind and kind in MESSAGE_CHUNKS
+        minted = current_id if continues else new_id("msg")
+        message_id = checked_id(given, "messageId") if given else minted
+        self._messages[child] = kind, message_id
+        return message_id
+
+    def _track_status(self, child: str, update: Json) -> None:
+        identity = identify(update)
+        assert identity
+        key = (child, *identity)
+        if key not in self.statuses:
+            self._messages.pop(child, None)
+        known = self.statuses.get(key, "pending")
+        if known not in FINAL_STATUSES:
+            self.statuses[key] = str(update.get("status") or known)

@@ -1,0 +1,202 @@
+"""What is particular to PostgreSQL."""
+
+import secrets
+import threading
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+from sqlalchemy import Connection, Select, Table, cast, column, create_engine, event, select, text
+from sqlalchemy import table as table_clause
+from sqlalchemy.dialects.postgresql import TSQUERY, insert
+from sqlalchemy.exc import ArgumentError
+
+from acp_host.codec import dumps_text
+from acp_host.store.database import Advance, Database, MoreText, Reindex, execute
+from acp_host.store.errors import StoreError
+from acp_host.store.statement import Statement
+
+_CHANNEL: Final = "acp_host"
+_SCHEMA_LOCK: Final = -0x6163705F686F7374
+_MAX_NOTIFIED: Final = 500  # sessions; a payload must stay under 8,000 bytes
+_TERMS_PER_ROW: Final = 4000  # a tsvector must stay under 1 MB
+_STOP_INTERVAL: Final = 0.05
+
+_SETTINGS: Final = """
+    SET lock_timeout = '30s';
+    SELECT set_config('synchronous_commit', 'on', false)
+    WHERE current_setting('synchronous_commit') = 'off'
+"""
+# A paused process must not keep a session's row locked against its successor.
+_BEGIN_WRITE: Final = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'"
+
+_ADVANCE = Statement(
+    text(
+        "UPDATE sessions SET head = move.head, chain = decode(move.chain, 'hex')"
+        " FROM json_to_recordset(CAST(:moves AS json))"
+        " AS move (key bigint, epoch bigint, old_head bigint, head bigint, chain text)"
+        " WHERE sessions.key = ANY (CAST(:keys AS bigint[])) AND sessions.key = move.key"
+        " AND sessions.epoch = move.epoch AND sessions.head = move.old_head"
+        " RETURNING sessions.key"
+    )
+)
+_INSERT_TEXT = Statement(
+    text(
+        "INSERT INTO events (key, at, ref, text)"
+        " SELECT run.key + chunk.number - 1, run.at, run.ref, chunk.text"
+        " FROM json_to_recordset(CAST(:runs AS json))"
+        " AS run (key bigint, at bigint, ref bigint, texts text[]),"
+        " unnest(run.texts) WITH ORDINALITY AS chunk (text, number)"
+    )
+)
+_UNINDEX = Statement(text("DELETE FROM search WHERE entity = :key"))
+_INDEX = Statement(
+    text(
+        "INSERT INTO search (entity, terms)"
+        " VALUES (:key, array_to_tsvector(string_to_array(:terms, ' ')))"
+    )
+)
+_NOTIFY = Statement(text(f"SELECT pg_notify('{_CHANNEL}', :payload)"))
+_PROBE = Statement(text("SELECT pg_try_advisory_xact_lock_shared(:lock)"))
+_search = table_clause("search", column("entity"), column("terms"))
+
+
+class Postgres(Database):
+    _begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    # A live host loses its lock with its connection, and needs a moment to take it again.
+    death_grace = 1.5
+
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        try:
+            self.engine = create_engine(
+                f"postgresql+psycopg://{address}",
+                isolation_level="AUTOCOMMIT",
+                pool_pre_ping=True,
+                pool_size=10,
+                use_native_hstore=False,
+                connect_args={"connect_timeout": 10, "tcp_user_timeout": 30_000},
+            )
+        except ImportError:
+            raise StoreError("PostgreSQL needs the 'postgres' extra of acp-host") from None
+        except (ArgumentError, ValueError):
+            raise StoreError("The PostgreSQL URL is malformed") from None
+        event.listen(self.engine, "connect", lambda conn, _: conn.execute(_SETTINGS))
+        url = self.engine.url.set(drivername="postgresql")
+        self.name = str(url.difference_update_query(["password", "sslpassword"]))
+        self._sender = secrets.token_hex(8)
+        self._listener: Any = None
+        self._locks: dict[str, Any] = {}
+
+    def close(self) -> None:
+        for conn in (self._listener, *self._locks.values()):
+            if conn is not None:
+                conn.close()
+        super().close()
+
+    def _own_connection(self) -> Any:
+        pooled = self.engine.raw_connection()
+        conn = pooled.driver_connection
+        pooled.detach()
+        return conn
+
+    def _begin_write(self) -> Connection:
+        conn = self._writer()
+        try:
+            execute(conn, _BEGIN_WRITE)
+        except self.engine.dialect.loaded_dbapi.Error:
+            # The connection died while idle, so nothing can have been written twice.
+            conn.invalidate()
+            conn = self._writer()
+            execute(conn, _BEGIN_WRITE)
+        return conn
+
+    def table_names(self, conn: Connection) -> set[str]:
+        query = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+        return {name for (name,) in execute(conn, query)}
+
+    def prepare_to_migrate(self) -> None:
+        """Nothing has to happen outside the transaction."""
+
+    def lock_schema(self, conn: Connection) -> None:
+        execute(conn, "SET LOCAL idle_in_transaction_session_timeout = 0")
+        execute(conn, f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
+
+    def insert(self, table: Table) -> Any:
+        return insert(table)
+
+    def advance(self, conn: Connection, moves: Sequence[Advance]) -> set[int]:
+        rows = dumps_text([move._asdict() | {"chain": move.chain.hex()} for move in moves])
+        keys = "{" + ",".join(str(move.key) for move in moves) + "}"
+        return {key for (key,) in _ADVANCE.run(conn, moves=rows, keys=keys)}
+
+    def insert_text(self, conn: Connection, runs: Sequence[MoreText]) -> None:
+        if runs:
+            _INSERT_TEXT.run(conn, runs=dumps_text([run._asdict() for run in runs]))
+
+    def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None:
+        _UNINDEX.run_many(conn, [{"key": change.key} for change in changes if change.old_terms])
+        rows = [
+            {"key": key, "terms": " ".join(terms[start : start + _TERMS_PER_ROW])}
+            for key, _, terms in changes
+            for start in range(0, len(terms), _TERMS_PER_ROW)
+        ]
+        _INDEX.run_many(conn, rows)
+
+    def matching(self, terms: Sequence[str]) -> Select[Any]:
+        # One look-up a term, because a long text's terms are spread over several rows.
+        first, *others = (
+            select(_search.c.entity.label("key")).where(
+                _search.c.terms.bool_op("@@")(cast(f"'{term}'", TSQUERY))
+            )
+            for term in terms
+        )
+        return first.where(*(_search.c.entity.in_(o.correlate(None)) for o in others))
+
+    def notify(self, conn: Connection, sessions: Collection[int]) -> None:
+        named = map(str, sessions) if len(sessions) <= _MAX_NOTIFIED else ()
+        _NOTIFY.run(conn, payload=" ".join([self._sender, *named]))
+
+    def changes(self, timeout: float, stop: threading.Event) -> set[int] | None:
+        with self.explained():
+            if self._listener is None or self._listener.closed:
+                self._listener = self._own_connection()
+                self._listener.execute(f"LISTEN {_CHANNEL}")
+                return None
+            deadline = time.monotonic() + timeout
+            changed: set[int] = set()
+            while not changed and not stop.is_set() and time.monotonic() < deadline:
+                for notice in list(self._listener.notifies(timeout=_STOP_INTERVAL, stop_after=1)):
+                    sender, *keys = notice.payload.split()
+                    if sender != self._sender:
+                        if not keys:
+                            return None
+                        changed.update(map(int, keys))
+            return changed
+
+    def hold_lock(self, host_id: str) -> bool:
+        with self.explained():
+            if host_id in self._locks:
+                with suppress(self.engine.dialect.loaded_dbapi.Error):
+                    self._locks[host_id].execute("")
+                    return False
+                self._locks.pop(host_id).close()
+            conn = self._own_connection()
+            try:
+                conn.execute("SELECT pg_advisory_lock(%s)", [_lock_number(host_id)])
+            except BaseException:
+                conn.close()
+                raise
+            self._locks[host_id] = conn
+            return True
+
+    def is_alive(self, conn: Connection, host_id: str) -> bool:
+        return not _PROBE.run(conn, lock=_lock_number(host_id)).fetchone()[0]
+
+    def discard_lock(self, host_id: str) -> None:
+        """An advisory lock leaves nothing."""
+
+
+def _lock_number(host_id: str) -> int:
+    return int(host_id[:15], 16)

@@ -1,0 +1,253 @@
+"""Keeps the projections in step with the log, in the transaction that extends it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from sqlalchemy import Connection
+
+from acp_host.codec import Json, dumps_text
+from acp_host.conversation import asks
+from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES, Entry, Event, Fact
+from acp_host.conversation.fold import Entity, Key, is_chunk, key_of
+from acp_host.conversation.state import State
+from acp_host.store import history, tables
+from acp_host.store.database import Database, Reindex
+from acp_host.store.statement import Statement, inserting, updating
+from acp_host.store.tables import storable
+from acp_host.store.terms import searchable, terms
+
+_CACHED: Final = 32
+
+SUMMARY_COLUMNS: Final = (
+    *("busy", "owner", "cwd", "directories", "title", "backend", "forked_from"),
+    *("turns", "created_at", "updated_at", "archived_at", "deleted_at"),
+)
+_TURN_START: Final = ("message_id", "actor", "idempotency_key", "first_seq", "started_at")
+_TURN_USAGE: Final = ("context_used", "context_size", "total_cost", "currency")
+_TURN_END: Final = (
+    *("last_seq", "ended_at", "stop_reason", "error", "input_tokens", "output_tokens", "chain"),
+)
+
+_SUMMARIZE = updating(tables.sessions, *SUMMARY_COLUMNS)
+_ADD_STATE = inserting(tables.states)
+_SET_STATE = updating(tables.states, "body")
+_ADD_ENTITY = inserting(tables.entities)
+_SET_ENTITY = updating(tables.entities, "last_seq", "updated_at", "open", "status", "body", "text")
+_START_TURN = inserting(tables.turns, "session", "turn", *_TURN_START)
+_METER_TURN = updating(tables.turns, *_TURN_USAGE)
+_END_TURN = updating(tables.turns, *_TURN_END)
+_ASK = inserting(
+    tables.permissions, "session", "ask_id", "seq", "turn", "title", "tool_call_id", "asked_at"
+)
+_ANSWER = updating(tables.permissions, "outcome", "option_id", "decided_by", "decided_at")
+_ORDER: Final = (
+    *(_SUMMARIZE, _ADD_STATE, _SET_STATE, _ADD_ENTITY, _SET_ENTITY),
+    *(_START_TURN, _METER_TURN, _END_TURN, _ASK, _ANSWER),
+)
+
+
+class Changes:
+    """The projection rows of one transaction, gathered so that each statement runs once."""
+
+    def __init__(self) -> None:
+        self.rows: defaultdict[Statement, list[Json]] = defaultdict(list)
+        self.index: list[Reindex] = []
+
+    def write(self, database: Database, conn: Connection) -> None:
+        for statement in _ORDER:
+            if statement in self.rows:
+                statement.run_many(conn, self.rows[statement])
+        if self.index:
+            database.reindex(conn, self.index)
+
+
+@dataclass(slots=True)
+class _Slot:
+    entity: Entity
+    indexed: str | None  # the searchable text of its stored row; None if there is no row yet
+    open: bool = False
+    settled_before: bool = False
+
+
+class Projector:
+    """Projects one session. Chunks are not written one by one, but when their entity settles."""
+
+    def __init__(self, state: State, chain: bytes) -> None:
+        self.state = state
+        self._chain = chain
+        self._saved_state = "" if state.head else None
+        self._slots: dict[Key, _Slot] = {}
+        self._resumed = not state.head
+        self._due: dict[Key, tuple[_Slot, Json | None, str]] = {}
+
+    def project(
+        self,
+        conn: Connection,
+        session: int,
+        entries: Sequence[Entry],
+        chains: Sequence[bytes],
+        changes: Changes,
+    ) -> None:
+        """`chains` has the chain's value after each entry."""
+        if not self._resumed:
+            self._resume(conn, session)
+        only_chunks = True
+        for entry, chain in zip(entries, chains, strict=True):
+            starts_turn = entry.turn is not None and entry.turn > self.state.turns
+            if starts_turn:
+                self._start_turn(session, entry, changes)
+            chunk = is_chunk(entry)
+            if key := key_of(entry):
+                self._fold(conn, session, key, entry, chunk)
+            elif isinstance(entry, Event):
+                self._record_permission(session, entry, changes)
+            was_in_turn = self.state.in_turn or starts_turn
+            self.state.apply(entry)
+            self._chain = chain
+            if was_in_turn and isinstance(entry, Event):
+                if not self.state.in_turn:
+                    self._end_turn(session, entry.update, changes)
+                elif entry.kind == "usage_update":
+                    self._meter_turn(session, changes)
+            only_chunks &= chunk and not starts_turn
+        if self._due:
+            self._write_entities(session, changes)
+        if not only_chunks:
+            self._write_state(session, changes)
+
+    def _resume(self, conn: Connection, session: int) -> None:
+        for row in history.open_rows(conn, session):
+            entity = history.stored_entity(row)
+            self._slots[entity.key] = _Slot(entity, searchable(entity), open=True)
+        history.catch_up(conn, session, [s.entity for s in self._slots.values()], self.state.head)
+        self._resumed = True
+
+    def _fold(self, conn: Connection, session: int, key: Key, entry: Entry, chunk: bool) -> None:
+        slot = self._slots.get(key) or self._load(conn, session, key, entry)
+        if chunk and not slot.open:
+            slot.open = True
+            row = history.entity_row(session, slot.entity, True)
+            self._due[key] = slot, row, searchable(slot.entity)
+        slot.entity.apply(entry)
+        if not chunk:
+            self._settle(slot)
+
+    def _load(self, conn: Connection, session: int, key: Key, entry: Entry) -> _Slot:
+        if row := history.stored_row(conn, session, key):
+            entity = history.stored_entity(row)
+            slot = _Slot(entity, searchable(entity), settled_before=True)
+        else:
+            slot = _Slot(Entity.begun_by(key, entry), None)
+        # Something new usually means that what came before is complete. An entity that proves
+        # otherwise then stays open, or interleaving would rewrite it again and again.
+        still_open = [other for other in self._slots.values() if other.open]
+        for age, other in enumerate(reversed(still_open)):
+            if not other.settled_before or age >= _CACHED:
+                self._settle(other)
+        self._slots[key] = slot
+        return slot
+
+    def _settle(self, slot: _Slot) -> None:
+        slot.open, slot.settled_before = False, True
+        self._due[slot.entity.key] = slot, None, ""
+
+    def _write_entities(self, session: int, changes: Changes) -> None:
+        for slot, row, text in self._due.values():
+            entity = slot.entity
+            if row is None:
+                row, text = history.entity_row(session, entity, False), searchable(entity)
+            changes.rows[_ADD_ENTITY if slot.indexed is None else _SET_ENTITY].append(row)
+            if text != (old := slot.indexed or ""):
+                changes.index.append(Reindex(row["key"], terms(old) if old else [], terms(text)))
+            slot.indexed = text
+        self._due = {}
+        for age, (key, slot) in enumerate(reversed(list(self._slots.items()))):
+            done = slot.entity.type in MESSAGE_TYPES or slot.entity.status in FINAL_STATUSES
+            if not slot.open and (done or age >= _CACHED or not self.state.in_turn):
+                del self._slots[key]
+
+    def _write_state(self, session: int, changes: Changes) -> None:
+        changes.rows[_SUMMARIZE].append(summary(self.state) | {"key": session})
+        body = state_body(self.state)
+        if body != self._saved_state:
+            statement = _ADD_STATE if self._saved_state is None else _SET_STATE
+            changes.rows[statement].append({"session": session, "body": body})
+            self._saved_state = body
+
+    def _start_turn(self, session: int, entry: Entry, changes: Changes) -> None:
+        if self.state.in_turn:
+            self._end_turn(session, {}, changes)
+        inserted = isinstance(entry, Event) and entry.kind == Fact.INSERTED
+        key = entry.update.get("key") if isinstance(entry, Event) and inserted else None
+        values = (entry.message_id, entry.actor, key and dumps_text(key), entry.seq, entry.at)
+        row = {"session": session, "turn": entry.turn}
+        changes.rows[_START_TURN].append(row | dict(zip(_TURN_START, values, strict=True)))
+
+    def _meter_turn(self, session: int, changes: Changes) -> None:
+        usage, cost = self.state.usage, self.state.usage.get("cost")
+        amount = _member(cost, "amount", float) or _member(cost, "amount", int)
+        used, size = _member(usage, "used", int), _member(usage, "size", int)
+        values = (used, size, amount, _member(cost, "currency", str))
+        row = {"session": session, "turn": self.state.turns}
+        changes.rows[_METER_TURN].append(row | dict(zip(_TURN_USAGE, values, strict=True)))
+
+    def _end_turn(self, session: int, idle: Json, changes: Changes) -> None:
+        values = (
+            *(self.state.head, self.state.at, _member(idle, "stopReason", str)),
+            _member(idle.get("error"), "message", str),
+            *(_member(idle.get("usage"), name, int) for name in ("inputTokens", "outputTokens")),
+            self._chain,
+        )
+        row = {"session": session, "turn": self.state.turns}
+        changes.rows[_END_TURN].append(row | dict(zip(_TURN_END, values, strict=True)))
+        for slot in self._slots.values():
+            if slot.open:
+                self._settle(slot)
+
+    def _record_permission(self, session: int, event: Event, changes: Changes) -> None:
+        fact = event.update
+        if event.kind == Fact.ASKED and fact["method"] == asks.PERMISSION:
+            params = fact["params"]
+            subject = asks.subject_tool_call(params) or params.get("subject")
+            row = {"seq": event.seq, "turn": event.turn, "asked_at": event.at}
+            asked = {"title": _member(params, "title", str), "ask_id": fact["askId"]}
+            about = {"session": session, "tool_call_id": _member(subject, "toolCallId", str)}
+            changes.rows[_ASK].append(row | asked | about)
+        elif event.kind == Fact.ANSWERED and (ask := self.state.asked.get(fact["askId"])):
+            option = asks.chosen_option(ask["params"], fact["result"])
+            changes.rows[_ANSWER].append(
+                {
+                    "session": session,
+                    "ask_id": fact["askId"],
+                    "outcome": _member(option, "kind", str) or "cancelled",
+                    "option_id": _member(option, "optionId", str),
+                    "decided_by": event.actor,
+                    "decided_at": event.at,
+                }
+            )
+
+
+def summary(state: State) -> Json:
+    """The projected columns of `sessions`."""
+    directories = state.settings.get("additionalDirectories")
+    values = (
+        *(state.busy, state.owner, state.cwd, dumps_text(directories) if directories else None),
+        *(state.title and storable(state.title), state.settings.get("backend"), state.forked_from),
+        *(state.turns, state.created_at, state.updated_at, state.archived_at, state.deleted_at),
+    )
+    return dict(zip(SUMMARY_COLUMNS, values, strict=True))
+
+
+def state_body(state: State) -> str:
+    """The state, without the parts that change at every event and are kept elsewhere."""
+    return dumps_text(state.as_json() | {"head": 0, "at": 0, "updated_at": 0})
+
+
+def _member(holder: Any, name: str, expected: type) -> Any:
+    """A field that fits a column of that type, or None: updates are not schema-checked."""
+    value = holder.get(name) if isinstance(holder, dict) else None
+    if type(value) is not expected or (type(value) is int and abs(value) >= 2**63):
+        return None
+    return storable(value) if isinstance(value, str) else value

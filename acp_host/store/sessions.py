@@ -1,0 +1,156 @@
+"""Finding, listing and erasing sessions. Listing reads no event."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Final, Literal
+
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, select, tuple_
+
+from acp_host.codec import dumps_text, loads
+from acp_host.conversation.events import to_datetime
+from acp_host.conversation.state import State
+from acp_host.store import history, tables
+from acp_host.store.append import Tip
+from acp_host.store.database import Database, Reindex
+from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.store.log import LogReader
+from acp_host.store.statement import Statement
+from acp_host.store.tables import MAX_SEQ, entities, events, position, sessions, states, turns
+from acp_host.store.terms import searchable, terms
+
+PAGE_SIZE: Final = 100
+Archived = Literal["exclude", "include", "only"]
+
+_CURSOR: Final = re.compile(r"(\d{1,15})\.(\d{1,10})", re.ASCII)
+_TIP = Statement(
+    select(
+        *sessions.c["key", "head", "chain", "epoch", "holder", "updated_at"],
+        states.c.body,
+    )
+    .outerjoin(states, states.c.session == sessions.c.key)
+    .where(sessions.c.session_id == bindparam("session_id"))
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SessionInfo:
+    session_id: str
+    cwd: str
+    additional_directories: list[str]
+    title: str | None
+    owner: str | None
+    turns: int
+    head: int  # the sequence number of its last event
+    busy: bool
+    created_at: datetime
+    updated_at: datetime
+    archived_at: datetime | None
+    deleted_at: datetime | None
+
+    @classmethod
+    def from_row(cls, row: Any) -> "SessionInfo":
+        return cls(
+            row.session_id,
+            row.cwd,
+            loads(row.directories or "[]"),
+            row.title,
+            row.owner,
+            row.turns,
+            row.head,
+            row.busy,
+            to_datetime(row.created_at),
+            to_datetime(row.updated_at),
+            None if row.archived_at is None else to_datetime(row.archived_at),
+            None if row.deleted_at is None else to_datetime(row.deleted_at),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class SessionPage:
+    sessions: list[SessionInfo]
+    next_cursor: str | None
+
+
+def load_tip(conn: Connection, session_id: str) -> Tip:
+    """A session as it stands, deleted or not."""
+    rows = _TIP.run(conn, session_id=tables.storable(session_id)).fetchall()
+    if not rows:
+        raise UnknownSessionError(session_id)
+    key, head, chain, epoch, holder, updated_at, body = rows[0]
+    last = LogReader(key, head - 1).page(conn, head)
+    if body is None or not last:
+        raise StoreError(f"Session {session_id} is damaged; run `acp-host verify`")
+    state = State(**loads(body) | {"head": head, "at": last[0].at, "updated_at": updated_at})
+    return Tip(session_id, key, state, chain, epoch, holder)
+
+
+def list_page(
+    conn: Connection,
+    *conditions: ColumnElement[bool],
+    cwd: str | None = None,
+    owner: str | None = None,
+    archived: Archived = "exclude",
+    deleted: bool = False,
+    cursor: str | None = None,
+    limit: int = PAGE_SIZE,
+) -> SessionPage:
+    """Sessions, most recently active first. Raises ValueError for a cursor that is not ours."""
+    query = select(sessions).where(*conditions)
+    if cwd is not None:
+        query = query.where(sessions.c.cwd == cwd)
+    if owner is not None:
+        query = query.where(sessions.c.owner == owner)
+    if archived != "include":
+        is_archived = sessions.c.archived_at.is_not(None)
+        query = query.where(is_archived if archived == "only" else ~is_archived)
+    if not deleted:
+        query = query.where(sessions.c.deleted_at.is_(None))
+    if cursor is not None:
+        if not (match := _CURSOR.fullmatch(cursor)):
+            raise ValueError("The cursor is not one that a list of sessions gave")
+        last_seen = tuple(map(int, match.groups()))
+        query = query.where(tuple_(sessions.c.updated_at, sessions.c.key) < last_seen)
+    newest_first = query.order_by(sessions.c.updated_at.desc(), sessions.c.key.desc())
+    rows = conn.execute(newest_first.limit(limit + 1)).all()
+    more = f"{rows[limit - 1].updated_at}.{rows[limit - 1].key}" if len(rows) > limit else None
+    return SessionPage([SessionInfo.from_row(row) for row in rows[:limit]], more)
+
+
+def prompt_with_key(conn: Connection, session: int, idempotency_key: str) -> str | None:
+    """The ID of the prompt that was inserted with this key."""
+    query = select(turns.c.message_id).where(
+        turns.c.session == session, turns.c.idempotency_key == dumps_text(idempotency_key)
+    )
+    prompt_id: str | None = conn.scalar(query)
+    return prompt_id
+
+
+def drop_projections(database: Database, conn: Connection, session: int) -> None:
+    in_session = entities.c.key.between(position(session, 0), position(session, MAX_SEQ))
+    after = 0
+    while rows := conn.execute(
+        select(entities)
+        .where(in_session, entities.c.key > after)
+        .order_by(entities.c.key)
+        .limit(history.PAGE_ENTITIES)
+    ).all():
+        indexed = [(row.key, terms(searchable(history.stored_entity(row)))) for row in rows]
+        database.reindex(conn, [Reindex(key, old_terms, []) for key, old_terms in indexed])
+        after = rows[-1].key
+    for table in tables.PROJECTIONS:
+        conn.execute(
+            delete(table).where(in_session if table is entities else table.c.session == session)
+        )
+
+
+def erase(database: Database, conn: Connection, session: int) -> None:
+    """Remove every row of a session."""
+    # First, because the database refuses to delete the events of a session that exists.
+    conn.execute(delete(sessions).where(sessions.c.key == session))
+    drop_projections(database, conn, session)
+    whole_log = events.c.key.between(position(session, 0), position(session, MAX_SEQ))
+    conn.execute(delete(events).where(whole_log))
+    for table in (tables.inbox, tables.presence):
+        conn.execute(delete(table).where(table.c.session == session))
+    database.notify(conn, [session])

@@ -1,0 +1,185 @@
+"""What is particular to SQLite."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Collection, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, Final
+
+from sqlalchemy import Connection, Select, Table, column, create_engine, select, table, text
+from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.pool import QueuePool
+
+from acp_host.codec import dumps_text
+from acp_host.store.database import Advance, Database, MoreText, Reindex, execute
+from acp_host.store.errors import StoreError
+from acp_host.store.statement import Statement
+
+BUSY_TIMEOUT: Final = 30.0
+_POLL_INTERVAL: Final = 0.01
+
+_PRAGMAS: Final = """
+    PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;
+    PRAGMA secure_delete = ON;
+    PRAGMA journal_size_limit = 16777216;
+"""
+_ADVANCE = Statement(
+    text(
+        "UPDATE sessions SET head = :head, chain = :chain"
+        " WHERE key = :key AND epoch = :epoch AND head = :old_head"
+    )
+)
+_INSERT_TEXT = Statement(
+    text(
+        "INSERT INTO events (key, at, ref, text)"
+        " SELECT :key + key, :at, :ref, value FROM json_each(:texts)"
+    )
+)
+_UNINDEX = Statement(
+    text("INSERT INTO search (search, rowid, terms) VALUES ('delete', :key, :terms)")
+)
+_INDEX = Statement(text("INSERT INTO search (rowid, terms) VALUES (:key, :terms)"))
+_search = table("search", column("rowid"), column("search"))
+
+
+class Sqlite(Database):
+    _begin_read = "BEGIN"
+    death_grace = 0.0
+
+    def __init__(self, path: str, create: bool) -> None:
+        super().__init__()
+        if path in ("", ":memory:"):
+            raise StoreError("The database must be a file: a log in memory would not last")
+        self.path = Path(path).expanduser().resolve()
+        self.name = str(self.path)
+        self._lock_folder = Path(f"{self.path}-hosts")
+        self._locks: dict[str, sqlite3.Connection] = {}
+        self._data_version: int | None = None
+        self.engine = create_engine(
+            "sqlite://",
+            creator=self._connect,
+            poolclass=QueuePool,
+            max_overflow=-1,
+            isolation_level="AUTOCOMMIT",
+            paramstyle="named",
+        )
+        with self.explained():
+            if create:
+                self._create_file()
+            elif not self.path.exists():
+                raise StoreError(f"There is no database at {self.path}")
+
+    def _create_file(self) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Exclusive, because closing an existing file would drop this process's locks on it.
+        with suppress(FileExistsError):
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+
+    def _connect(self) -> sqlite3.Connection:
+        uri = f"{self.path.as_uri()}?mode=rw"
+        conn = sqlite3.connect(uri, BUSY_TIMEOUT, uri=True, check_same_thread=False)
+        try:
+            conn.executescript(_PRAGMAS)
+        except sqlite3.Error:
+            conn.close()
+            raise
+        return conn
+
+    def close(self) -> None:
+        super().close()
+        for host_id in list(self._locks):
+            self._locks.pop(host_id).close()
+            self.discard_lock(host_id)
+
+    def _begin_write(self) -> Connection:
+        conn = self._writer()
+        execute(conn, "BEGIN IMMEDIATE")
+        return conn
+
+    def table_names(self, conn: Connection) -> set[str]:
+        return {name for (name,) in execute(conn, "SELECT name FROM sqlite_master")}
+
+    def prepare_to_migrate(self) -> None:
+        deadline = time.monotonic() + BUSY_TIMEOUT
+        with self.explained(), self.engine.connect() as conn:
+            while True:
+                try:
+                    execute(conn, "PRAGMA auto_vacuum = INCREMENTAL")
+                    execute(conn, "PRAGMA journal_mode = WAL").fetchall()
+                    return
+                except sqlite3.OperationalError as error:
+                    # The switch to WAL ignores the busy timeout.
+                    if "locked" not in str(error) or time.monotonic() > deadline:
+                        raise
+                    time.sleep(_POLL_INTERVAL)
+
+    def lock_schema(self, conn: Connection) -> None:
+        """A write transaction already excludes every other."""
+
+    def insert(self, table: Table) -> Any:
+        return insert(table)
+
+    def advance(self, conn: Connection, moves: Sequence[Advance]) -> set[int]:
+        return {move.key for move in moves if _ADVANCE.run(conn, **move._asdict()).rowcount}
+
+    def insert_text(self, conn: Connection, runs: Sequence[MoreText]) -> None:
+        rows = [{"key": k, "at": at, "ref": r, "texts": dumps_text(t)} for k, at, r, t in runs]
+        _INSERT_TEXT.run_many(conn, rows)
+
+    def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None:
+        # FTS5 writes a segment whenever row IDs go backwards, so keep them in order.
+        for key, old_terms, terms in sorted(changes):
+            if old_terms:
+                _UNINDEX.run(conn, key=key, terms=" ".join(old_terms))
+            if terms:
+                _INDEX.run(conn, key=key, terms=" ".join(terms))
+
+    def matching(self, terms: Sequence[str]) -> Select[Any]:
+        query = " ".join(f'"{term}"' for term in terms)
+        return select(_search.c.rowid.label("key")).where(_search.c.search.match(query))
+
+    def notify(self, conn: Connection, sessions: Collection[int]) -> None:
+        """Every commit already changes `data_version`."""
+
+    def changes(self, timeout: float, stop: threading.Event) -> set[int] | None:
+        deadline = time.monotonic() + timeout
+        while not stop.wait(_POLL_INTERVAL) and time.monotonic() < deadline:
+            # Asked on the writing connection, it does not count this process's own commits.
+            with self._write_lock, self.explained():
+                (version,) = execute(self._writer(), "PRAGMA data_version").fetchone()
+            if version != self._data_version:
+                self._data_version = version
+                return None
+        return set()
+
+    # A host's lock is an exclusive transaction on an empty file of its own. SQLite makes that
+    # portable, visible within one process, and not inherited by children.
+
+    def hold_lock(self, host_id: str) -> bool:
+        if host_id in self._locks:
+            return False
+        with self.explained():
+            self._lock_folder.mkdir(mode=0o700, exist_ok=True)
+            lock = sqlite3.connect(self._lock_folder / host_id, check_same_thread=False)
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        self._locks[host_id] = lock
+        return True
+
+    def is_alive(self, conn: Connection, host_id: str) -> bool:
+        uri = f"{(self._lock_folder / host_id).as_uri()}?mode=ro"
+        try:
+            with closing(sqlite3.connect(uri, timeout=0, uri=True)) as probe:
+                probe.execute("PRAGMA schema_version")
+        except sqlite3.OperationalError as error:
+            return error.sqlite_errorcode == sqlite3.SQLITE_BUSY or os.path.exists(
+                self._lock_folder / host_id
+            )
+        return False
+
+    def discard_lock(self, host_id: str) -> None:
+        with suppress(OSError):
+            (self._lock_folder / host_id).unlink()

@@ -1,0 +1,296 @@
+"""`Store`: the log on its own, for an agent that wants only persistence."""
+
+import asyncio
+import builtins
+import os
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from itertools import islice
+from typing import Any, Final, Self, TypeVar
+
+import anyio.to_thread
+from sqlalchemy import Connection, select
+
+from acp_host.codec import Json
+from acp_host.conversation.events import Entry, Event, Fact, expand
+from acp_host.conversation.fold import Entity, checked_id
+from acp_host.conversation.state import State
+from acp_host.locations import default_database
+from acp_host.store import coordination, history, sessions, tables
+from acp_host.store.append import Tip
+from acp_host.store.database import Database, Location
+from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
+from acp_host.store.journal import Journal, checked, new_id
+from acp_host.store.log import LogReader
+from acp_host.store.sessions import PAGE_SIZE, SessionPage, load_tip
+from acp_host.store.watcher import Watcher
+from acp_host.store.writer import Writer
+
+T = TypeVar("T")
+
+_OPEN_JOURNALS: Final = 1024
+_READERS: Final = 8
+_FOLLOW_TIMEOUT: Final = 1.0
+
+
+class Store:
+    """Sessions as append-only logs. Use it as `async with Store("sessions.db") as store`.
+
+    `db` is a SQLite path or a `postgresql://` URL; the default is the user's own database.
+    """
+
+    database: Database
+    writer: Writer
+    watcher: Watcher
+
+    def __init__(self, db: Location | None = None, *, create: bool = True) -> None:
+        self._location = default_database() if db is None else db
+        self._create = create
+        self._journals: dict[str, Journal] = {}
+        self._writing: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        self._threads = anyio.CapacityLimiter(_READERS)
+        self._write_thread = anyio.CapacityLimiter(1)
+        self.database = await anyio.to_thread.run_sync(
+            lambda: Database.open(self._location, create=self._create)
+        )
+        self.writer, self.watcher = Writer(self.database), Watcher(self.database)
+        self._writing = asyncio.create_task(self.writer.run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        writing, self._writing = self._writing, None
+        assert writing
+        self._journals.clear()
+        self.writer.close()
+        with anyio.CancelScope(shield=True):
+            try:
+                await writing
+            finally:
+                await anyio.to_thread.run_sync(self.watcher.close)
+                await anyio.to_thread.run_sync(self.database.close)
+
+    async def create(
+        self, cwd: Location, *, session_id: str | None = None, owner: str | None = None
+    ) -> str:
+        """Start a session, and return its ID. Raises ConflictError if that ID is taken."""
+        session_id = new_id("sess") if session_id is None else checked_id(session_id, "session ID")
+        journal = self.journal(Tip(session_id))
+        journal.add(created(os.path.abspath(cwd), owner), owner)
+        try:
+            await journal.flush()
+        except ConflictError:
+            raise ConflictError(f"There is already a session {session_id!r}") from None
+        self._keep(journal)
+        return session_id
+
+    async def append(
+        self,
+        session_id: str,
+        *updates: Any,
+        expected_seq: int | None = None,
+        actor: str | None = None,
+    ) -> int:
+        """Add updates, all or none, and return the last one's sequence number once it is on disk.
+
+        Updates are dictionaries or SDK models, in either version's shape. With `expected_seq`,
+        raises ConflictError unless that is the number of the session's last event.
+        """
+        return await self._append(
+            session_id,
+            lambda state: [checked(update, state.config_options) for update in updates],
+            expected_seq,
+            actor,
+        )
+
+    async def delete(self, session_id: str, *, actor: str | None = None) -> None:
+        """Hide a session from lists and clients. Its log stays."""
+        await self._append(session_id, lambda _: [{"sessionUpdate": Fact.DELETED}], None, actor)
+
+    async def restore(self, session_id: str, *, actor: str | None = None) -> None:
+        """Undo `delete`."""
+
+        def restored(state: State) -> list[Json]:
+            return [] if state.deleted_at is None else [{"sessionUpdate": Fact.RESTORED}]
+
+        await self._append(session_id, restored, None, actor, even_deleted=True)
+
+    async def read(
+        self, session_id: str, *, after: int = 0, limit: int | None = None
+    ) -> list[Event]:
+        """The events that follow sequence number `after`, the host's own facts among them."""
+
+        def read(conn: Connection) -> list[Event]:
+            reader = LogReader(load_tip(conn, session_id).key, _bounded(after))
+            return list(islice(expand(reader.entries(conn)), limit))
+
+        return await self.reading(read)
+
+    async def lookup(self, message_id: str) -> dict[str, list[Event]]:
+        """The events that carry a message ID, by session ID. A prompt's ID brings its turn's."""
+
+        def lookup(conn: Connection) -> dict[str, list[Event]]:
+            found = history.message_events(conn, message_id)
+            names = select(*tables.sessions.c["key", "session_id"])
+            rows = conn.execute(names.where(tables.sessions.c.key.in_(found)))
+            return {session_id: found[key] for key, session_id in rows}
+
+        return await self.reading(lookup)
+
+    async def transcript(self, session_id: str, *, at_seq: int | None = None) -> list[Entity]:
+        """The conversation: each message, thought, tool call and plan as it stands, or stood."""
+
+        def transcript(conn: Connection) -> list[Entity]:
+            tip = load_tip(conn, session_id)
+            seq = tip.state.head if at_seq is None else _bounded(at_seq)
+            found = history.transcript(conn, tip.key, seq)
+            return [entity for entity in found if entity.type not in ("note", "cursor")]
+
+        return await self.reading(transcript)
+
+    async def follow(self, session_id: str, *, after: int = 0) -> AsyncIterator[Event]:
+        """Like `read`, and then each new event as any process commits it."""
+        with self.watcher.subscribe(own_writes=True) as changes:
+            tip = await self.reading(lambda conn: load_tip(conn, session_id))
+            reader = LogReader(tip.key, _bounded(after))
+            while True:
+                entries = await self.reading(reader.page)
+                for event in expand(entries):
+                    yield event
+                while not entries and tip.key not in (
+                    await changes.wait(_FOLLOW_TIMEOUT) or [tip.key]
+                ):
+                    pass
+
+    async def list(
+        self,
+        *,
+        cwd: Location | None = None,
+        owner: str | None = None,
+        cursor: str | None = None,
+        limit: int = PAGE_SIZE,
+    ) -> SessionPage:
+        """One page of sessions, most recently active first."""
+        directory = None if cwd is None else os.path.abspath(cwd)
+        if limit < 1:
+            raise ValueError("The limit must be at least 1")
+        return await self.reading(
+            lambda conn: sessions.list_page(
+                conn, cwd=directory, owner=owner, cursor=cursor, limit=limit
+            )
+        )
+
+    # For the layers above.
+
+    async def reading(self, query: Callable[[Connection], T]) -> T:
+        """Run a function on a snapshot of the database, off the event loop."""
+
+        def run() -> T:
+            with self.database.read() as conn:
+                return query(conn)
+
+        self._check_open()
+        return await anyio.to_thread.run_sync(run, limiter=self._threads)
+
+    async def writing(self, change: Callable[[Connection], T]) -> T:
+        """Run a function in a transaction, off the event loop."""
+
+        def run() -> T:
+            with self.database.write() as conn:
+                return change(conn)
+
+        self._check_open()
+        return await anyio.to_thread.run_sync(run, limiter=self._write_thread)
+
+    def journal(
+        self, tip: Tip, on_commit: Callable[[builtins.list[Entry]], None] | None = None
+    ) -> Journal:
+        def committed(entries: list[Entry]) -> None:
+            self.watcher.wrote(tip.key)
+            if on_commit:
+                on_commit(entries)
+
+        self._check_open()
+        journal = Journal(self.writer, tip)
+        journal.on_commit = committed
+        return journal
+
+    def _check_open(self) -> None:
+        if self._writing is None:
+            raise StoreError("The store is not open: use it in an `async with` block")
+
+    def _keep(self, journal: Journal) -> None:
+        self._journals[journal.tip.session_id] = journal
+        if len(self._journals) > _OPEN_JOURNALS:
+            del self._journals[next(iter(self._journals))]
+
+    async def _append(
+        self,
+        session_id: str,
+        prepare: Callable[[State], builtins.list[Json]],
+        expected_seq: int | None,
+        actor: str | None,
+        even_deleted: bool = False,
+    ) -> int:
+        if actor is not None:
+            checked_id(actor, "actor")
+        journal, fresh = self._journals.get(session_id), False
+        while True:
+            if journal is None or journal.failure:
+                journal, fresh = await self._reload(session_id), True
+            state = journal.state
+            refusal: StoreError | None = None
+            updates = prepare(state)
+            if state.deleted_at is not None and not even_deleted:
+                refusal = UnknownSessionError(session_id)
+            elif expected_seq not in (None, state.head):
+                refusal = ConflictError(
+                    f"Session {session_id} is at sequence {state.head}, not {expected_seq}"
+                )
+            if not fresh and (refusal or not updates):
+                # Only the database can say no: another process may have moved on.
+                journal, fresh = await self._reload(session_id), True
+                continue
+            if refusal:
+                raise refusal
+            for update in updates:
+                journal.add(update, actor)
+            head = journal.state.head
+            try:
+                await journal.flush()
+            except ConflictError:
+                continue
+            return head
+
+    async def _reload(self, session_id: str) -> Journal:
+        tip = await self.reading(lambda conn: load_tip(conn, session_id))
+        if tip.holder is not None:
+            tip = await self.writing(partial(self._take_from_host, session_id, tip.holder))
+        current = self._journals.get(session_id)
+        usable = current and not current.failure and current.tip.epoch >= tip.epoch
+        if current and usable and current.state.head >= tip.state.head:
+            return current
+        self._keep(journal := self.journal(tip))
+        return journal
+
+    def _take_from_host(self, session_id: str, holder: str, conn: Connection) -> Tip:
+        dead = [] if self.database.is_alive(conn, holder) else [holder]
+        tip = coordination.claim(self.database, conn, session_id, None, dead)
+        if tip is None:
+            raise ConflictError(f"A host is working in session {session_id}")
+        return tip
+
+
+def created(cwd: str, owner: str | None) -> Json:
+    if "\0" in cwd or len(cwd.encode(errors="replace")) > 2048:
+        raise ValueError("A working directory must be at most 2048 bytes long, with no NUL")
+    return {
+        "sessionUpdate": Fact.CREATED,
+        "cwd": cwd,
+        "owner": owner and checked_id(owner, "owner"),
+    }
+
+
+def _bounded(seq: int) -> int:
+    return min(max(seq, 0), tables.MAX_SEQ - 1)

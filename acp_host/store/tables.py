@@ -1,0 +1,232 @@
+"""The schema. `events` is the truth; the projections can be rebuilt from it.
+
+Times are milliseconds since the epoch. Events and entities are keyed by `position(session, seq)`,
+so that a session's rows are adjacent and in order without a second index.
+"""
+
+from typing import Final
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+REVISION: Final = "0001"
+MAX_SEQ: Final = 2**32 - 1
+
+# SQLite makes a key the row ID only if its type is spelled INTEGER.
+Key = BigInteger().with_variant(Integer(), "sqlite")
+
+# Literal, because SQLite uses a partial index only for a query that repeats its condition.
+IS_OPEN: Final = text("open")
+IS_UNFINISHED: Final = text("status NOT IN ('completed', 'failed', 'cancelled')")
+
+metadata = MetaData()
+
+
+def position(session: int, seq: int) -> int:
+    return session << 32 | seq
+
+
+def storable(value: str) -> str:
+    """Text for a column. PostgreSQL refuses NUL; the JSON in the log still has it."""
+    return value.replace("\0", "\ufffd")
+
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("key", Key, primary_key=True),
+    Column("session_id", Text, nullable=False, unique=True),
+    Column("head", BigInteger, nullable=False),
+    Column("chain", LargeBinary, nullable=False),
+    # The host that may append, and a number that changes whenever that does.
+    Column("holder", Text),
+    Column("epoch", BigInteger, nullable=False),
+    # The rest is projected.
+    Column("busy", Boolean, nullable=False),
+    Column("owner", Text),
+    Column("cwd", Text, nullable=False),
+    Column("directories", Text),
+    Column("title", Text),
+    Column("backend", Text),
+    Column("forked_from", Text),
+    Column("turns", Integer, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("updated_at", BigInteger, nullable=False),
+    Column("archived_at", BigInteger),
+    Column("deleted_at", BigInteger),
+    Index("sessions_by_time", "updated_at", "key"),
+    Index("sessions_by_cwd", "cwd", "updated_at", "key"),
+    Index("sessions_by_owner", "owner", "updated_at", "key"),
+    sqlite_autoincrement=True,  # a purged session's key is never given to another
+)
+
+# One row per update, in one of four forms:
+#   whole       `body` is the update. A text chunk repeats its text in `text`, for the views.
+#   first text  no `body`: a plain text chunk, rebuilt from `kind`, `message_id` and `text`.
+#   more text   only `ref`, `text` and `at`: like row `ref`, `at` milliseconds later.
+#   difference  `ref` and `body`: the update is built from that of row `ref` (see delta.py).
+events = Table(
+    "events",
+    metadata,
+    Column("key", Key, primary_key=True, autoincrement=False),
+    Column("at", BigInteger, nullable=False),
+    Column("ref", BigInteger),
+    Column("text", Text),
+    Column("turn", Integer),
+    Column("kind", Text),
+    Column("message_id", Text),
+    Column("actor", Text),
+    Column("body", Text),
+)
+
+# Projections.
+
+states = Table(
+    "states",
+    metadata,
+    Column("session", Key, primary_key=True, autoincrement=False),
+    Column("body", Text, nullable=False),
+)
+
+# An entity as it stood at `last_seq`. While it is `open`, the log has more of its chunks.
+entities = Table(
+    "entities",
+    metadata,
+    Column("key", Key, primary_key=True, autoincrement=False),
+    Column("session", BigInteger, nullable=False),
+    Column("child", Text, nullable=False),
+    Column("type", Text, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("turn", Integer),
+    Column("last_seq", BigInteger, nullable=False),
+    Column("at", BigInteger, nullable=False),
+    Column("updated_at", BigInteger, nullable=False),
+    Column("open", Boolean, nullable=False),
+    Column("status", Text),
+    Column("body", Text, nullable=False),  # without `content` when `text` is all of it
+    Column("text", Text),
+    Index("entities_by_id", "id", "session"),
+    Index("entities_open", "session", sqlite_where=IS_OPEN, postgresql_where=IS_OPEN),
+    Index(
+        "entities_unfinished",
+        "session",
+        sqlite_where=IS_UNFINISHED,
+        postgresql_where=IS_UNFINISHED,
+    ),
+)
+
+_HAS_KEY = text("idempotency_key IS NOT NULL")
+turns = Table(
+    "turns",
+    metadata,
+    Column("session", BigInteger, primary_key=True),
+    Column("turn", Integer, primary_key=True),
+    Column("message_id", Text, nullable=False),
+    Column("actor", Text),
+    Column("idempotency_key", Text),  # as JSON, which can hold NUL
+    Column("first_seq", BigInteger, nullable=False),
+    Column("last_seq", BigInteger),
+    Column("started_at", BigInteger, nullable=False),
+    Column("ended_at", BigInteger),
+    Column("stop_reason", Text),
+    Column("error", Text),
+    Column("input_tokens", BigInteger),
+    Column("output_tokens", BigInteger),
+    Column("context_used", BigInteger),
+    Column("context_size", BigInteger),
+    Column("total_cost", Double),  # of the whole session so far, as ACP reports it
+    Column("currency", Text),
+    Column("chain", LargeBinary),
+    Index("turns_by_message", "message_id"),
+    Index(
+        "turns_by_key",
+        "session",
+        "idempotency_key",
+        sqlite_where=_HAS_KEY,
+        postgresql_where=_HAS_KEY,
+    ),
+    sqlite_with_rowid=False,
+)
+
+permissions = Table(
+    "permissions",
+    metadata,
+    Column("session", BigInteger, primary_key=True),
+    Column("ask_id", Text, primary_key=True),
+    Column("seq", BigInteger, nullable=False),
+    Column("turn", Integer),
+    Column("title", Text),
+    Column("tool_call_id", Text),
+    Column("asked_at", BigInteger, nullable=False),
+    Column("outcome", Text),  # the chosen option's kind, or "cancelled"
+    Column("option_id", Text),
+    Column("decided_by", Text),
+    Column("decided_at", BigInteger),
+)
+
+PROJECTIONS: Final = (states, entities, turns, permissions)
+
+# Coordination between processes. None of it is history.
+
+hosts = Table(
+    "hosts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("beat", BigInteger, nullable=False),
+    Column("info", Text, nullable=False),
+)
+
+presence = Table(
+    "presence",
+    metadata,
+    Column("session", BigInteger, primary_key=True),
+    Column("host", Text, primary_key=True),
+    Column("clients", Integer, nullable=False),
+    Column("passed", Text, nullable=False),  # asks that none of these clients will answer
+    sqlite_with_rowid=False,
+)
+
+inbox = Table(
+    "inbox",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("session", BigInteger, nullable=False),
+    Column("sender", Text, nullable=False),
+    Column("command", Text, nullable=False),
+    Column("reply", Text),
+    sqlite_autoincrement=True,
+)
+
+# Records that outlive sessions.
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("role", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("revoked_at", BigInteger),
+)
+
+purges = Table(
+    "purges",
+    metadata,
+    Column("id", Key, primary_key=True),
+    Column("session_id", Text, nullable=False),
+    Column("events", BigInteger, nullable=False),
+    Column("chain", LargeBinary, nullable=False),
+    Column("actor", Text),
+    Column("purged_at", BigInteger, nullable=False),
+)

@@ -1,0 +1,64 @@
+"""What the full-text index holds for an entity. Splitting here makes both databases agree."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, Final
+
+from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES
+from acp_host.conversation.fold import Entity
+
+_MAX_TERM_LENGTH: Final = 40
+_WORD: Final = re.compile(r"[^\W_]+")
+_TOOL_REQUEST: Final = ("title", "name", "rawInput", "locations")
+_TOOL_RESULT: Final = ("content", "rawOutput")
+_NOT_PROSE: Final = frozenset({"type", "format", "mimeType", "blob", "_meta"})
+
+
+@cache
+def _unspaced() -> re.Pattern[str]:
+    """Scripts that put no space between words: Thai to Khmer, kana, Han and Hangul."""
+    return re.compile(
+        "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+        "\uf900-\ufaff\U00020000-\U0003ffff]+)"
+    )
+
+
+def searchable(entity: Entity) -> str:
+    """The text by which an entity is found. A tool's output counts once it is final."""
+    if entity.type in MESSAGE_TYPES:
+        return entity.text
+    if entity.type != "tool_call":
+        return ""
+    names = _TOOL_REQUEST + _TOOL_RESULT if entity.status in FINAL_STATUSES else _TOOL_REQUEST
+    return "\n".join(_strings([entity.update.get(name) for name in names]))
+
+
+def normalized(text: str) -> str:
+    return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
+
+
+def terms(text: str) -> list[str]:
+    """The distinct words of a text; in unspaced scripts, its characters and their pairs."""
+    distinct = " ".join(set(normalized(text).split()))
+    found: set[str] = set()
+    if not distinct.isascii():
+        parts = _unspaced().split(distinct)
+        distinct = " ".join(parts[::2])
+        for stretch in _WORD.findall(" ".join(parts[1::2])):
+            found.update(stretch, map(str.__add__, stretch, stretch[1:]))
+    found.update([word[:_MAX_TERM_LENGTH] for word in _WORD.findall(distinct)])
+    return list(found)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, dict) and value.get("type") not in ("image", "audio"):
+        for name, item in value.items():
+            if name not in _NOT_PROSE:
+                yield from _strings(item)
