@@ -16,6 +16,7 @@ from tests.support.client import Client  # noqa: E402
 from tests.support.databases import Cluster  # noqa: E402
 from tests.support.needs import IN_CI, NODE_DIR, ROOT, require, why_no_typescript_sdk  # noqa: E402
 from tests.support.processes import SCRIPTED, Offspring, run_cli, stdio_command  # noqa: E402
+from tests.support.shared_host import SharedHost  # noqa: E402
 from tests.support.waiting import Gate  # noqa: E402
 from tests.support.wires import ProcessWire  # noqa: E402
 
@@ -173,3 +174,16 @@ def spawn(connect, tmp_path):
         return connect(wire, version, capabilities)
 
     return spawn
+
+
+@pytest.fixture
+def shared_host(connect):
+    """`shared_host(db, **host_options)` starts one host, and its `join(version)` adds a client."""
+    with contextlib.ExitStack() as cleanup:
+
+        def start(db, **options):
+            host = SharedHost(connect, db, **options)
+            cleanup.callback(host.kill)
+            return host
+
+        yield start
