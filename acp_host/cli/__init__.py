@@ -1,5 +1,6 @@
 """The `acp-host` command. Each subcommand's module is imported only when it is needed."""
 
+import sys
 from importlib import import_module
 from typing import Any, Final
 
@@ -26,9 +27,12 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            super().invoke(ctx)
+            sys.stdout.flush()  # while click can still keep quiet about a closed pipe
         except StoreError as error:
-            raise click.ClickException(str(error)) from None
+            from acp_host.cli.terminal import safe
+
+            raise click.ClickException(safe(str(error))) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
