@@ -1,0 +1,1 @@
+"""Answers about what was logged: search, export, import, verification and erasure."""

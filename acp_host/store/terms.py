@@ -10,14 +10,14 @@ from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES
 from acp_host.conversation.fold import Entity
 
 _MAX_TERM_LENGTH: Final = 40
-_WORD: Final = re.compile(r"[^\W_]+")
+WORD: Final = re.compile(r"[^\W_]+")
 _TOOL_REQUEST: Final = ("title", "name", "rawInput", "locations")
 _TOOL_RESULT: Final = ("content", "rawOutput")
 _NOT_PROSE: Final = frozenset({"type", "format", "mimeType", "blob", "_meta"})
 
 
 @cache
-def _unspaced() -> re.Pattern[str]:
+def unspaced() -> re.Pattern[str]:
     """Scripts that put no space between words: Thai to Khmer, kana, Han and Hangul."""
     return re.compile(
         "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
@@ -44,11 +44,11 @@ def terms(text: str) -> list[str]:
     distinct = " ".join(set(normalized(text).split()))
     found: set[str] = set()
     if not distinct.isascii():
-        parts = _unspaced().split(distinct)
+        parts = unspaced().split(distinct)
         distinct = " ".join(parts[::2])
-        for stretch in _WORD.findall(" ".join(parts[1::2])):
+        for stretch in WORD.findall(" ".join(parts[1::2])):
             found.update(stretch, map(str.__add__, stretch, stretch[1:]))
-    found.update([word[:_MAX_TERM_LENGTH] for word in _WORD.findall(distinct)])
+    found.update([word[:_MAX_TERM_LENGTH] for word in WORD.findall(distinct)])
     return list(found)
 
 

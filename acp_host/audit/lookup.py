@@ -1,0 +1,45 @@
+"""Finding a session from as much of its ID as someone cared to type."""
+
+from typing import Final
+
+from sqlalchemy import ColumnElement, Connection, func, or_, select
+
+from acp_host.codec import well_formed
+from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.store.tables import sessions, storable
+
+_MINTED: Final = "sess_"
+_SHOWN: Final = 5
+
+
+class AmbiguousSessionError(StoreError, LookupError):
+    def __init__(self, prefix: str, candidates: list[str]) -> None:
+        shown = ", ".join(map(repr, candidates[:_SHOWN]))
+        more = " and more" if len(candidates) > _SHOWN else ""
+        super().__init__(f"Several sessions begin with {prefix[:100]!r}: {shown}{more}")
+
+
+def resolve(conn: Connection, prefix: str) -> str:
+    """The ID of the one session, deleted or not, that a prefix stands for.
+
+    "sess_" may be left out, and letter case matters only between IDs that differ in nothing else.
+    """
+    given = storable(well_formed(prefix))
+    typed = given.strip().lower()
+    lowered = func.lower(sessions.c.session_id)
+    spellings = (given.strip(), typed, _MINTED + typed)
+    for condition in (
+        sessions.c.session_id == given,
+        or_(*(lowered == spelling for spelling in spellings)),
+        or_(*(lowered.startswith(spelling, autoescape=True) for spelling in spellings)),
+    ):
+        found = _matching(conn, condition) if typed else []
+        if len(found) > 1:
+            raise AmbiguousSessionError(given, sorted(found))
+        if found:
+            return found[0]
+    raise UnknownSessionError(given)
+
+
+def _matching(conn: Connection, condition: ColumnElement[bool]) -> list[str]:
+    return list(conn.scalars(select(sessions.c.session_id).where(condition).limit(_SHOWN + 1)))
