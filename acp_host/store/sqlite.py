@@ -72,6 +72,8 @@ class Sqlite(Database):
                 self._create_file()
             elif not self.path.exists():
                 raise StoreError(f"There is no database at {self.path}")
+            if self.path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
+                raise StoreError(f"{self.path}: file is not a database")
 
     def _create_file(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
