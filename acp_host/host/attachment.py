@@ -119,6 +119,13 @@ class Attachment:
             self._put(self.dialect.frames({"sessionUpdate": "state_update", **idle}))
             self._end_prompt(self.live.state.prompt_id, idle)
 
+    async def see_turns_out(self) -> None:
+        """Wait until this client's turns are whole in its outbox: v2 answers a prompt earlier."""
+        live = self.live
+        await live.changed.until(lambda: self not in live.origins.values() or self.detached)
+        head = live.state.head
+        await live.changed.until(lambda: self._cursor >= head or self.detached)
+
     async def leave(self) -> bool:
         """Stop counting as present. Returns whether no other client is, in any process."""
         self._leaving = True

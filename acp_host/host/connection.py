@@ -14,7 +14,7 @@ from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Capabilities, Client, negotiate
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Malformed, Message, Request, Response, error_frame
-from acp_host.protocol.requests import InitializeV1, InitializeV2
+from acp_host.protocol.requests import introduction
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.tasks import Signal, Tasks, logger
 
@@ -70,6 +70,8 @@ class Connection:
         for attachment in list(self.attachments.values()):
             attachment.live.clients_changed()
         await self._changed.until(lambda: not self._calls or self.ended)
+        for attachment in list(self.attachments.values()):
+            await attachment.see_turns_out()
 
     async def wait_ended(self) -> None:
         await self._changed.until(lambda: self.ended)
@@ -156,13 +158,8 @@ class Connection:
         version = negotiate(call.params, self.host.max_protocol)
         with errors.as_invalid_params():
             dumps_within(call.params)
-        if version == 1:
-            v1 = InitializeV1.read(call.params)
-            name, offered = str((v1.client_info or {}).get("name", "")), v1.client_capabilities
-        else:
-            v2 = InitializeV2.read(call.params)
-            name, offered = v2.info.name, v2.capabilities
-        earlier, self.peer.client = self.peer.client, Client.read(version, name, offered or {})
+        name, offered = introduction(call.params, version)
+        earlier, self.peer.client = self.peer.client, Client.read(version, name, offered)
         try:
             self.capabilities = await self.host.backend.initialize(self.peer)
         except BaseException:
