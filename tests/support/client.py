@@ -26,7 +26,7 @@ def text_block(text):
     return {"type": "text", "text": text}
 
 
-def emit(kind, **fields):
+def emit(kind, /, **fields):
     """The step that emits an update."""
     return ("emit", {"sessionUpdate": kind, **fields})
 

@@ -38,7 +38,7 @@ def sql(db, statement, *values):
 
 def tables(db):
     """The names of the database's ordinary tables."""
-    sqlite = "SELECT name FROM sqlite_master WHERE type = 'table'"
+    sqlite = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
     postgres = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema"
     return [name for (name,) in sql(db, postgres if is_postgres(db) else sqlite)]
 
