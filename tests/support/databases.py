@@ -53,7 +53,8 @@ def postgres_program(name):
 class Cluster:
     """A private server that listens only on a unix socket. Use it as a context manager."""
 
-    def __init__(self):
+    def __init__(self, durable=False):
+        self._fsync = "on" if durable else "off"
         self._initdb = postgres_program("initdb")
         self._numbers = itertools.count()
         self._server = None
@@ -79,7 +80,7 @@ class Cluster:
         shutil.rmtree(self.directory)
 
     def start(self):
-        settings = ["--listen_addresses=", "--fsync=off", "--max_connections=200"]
+        settings = ["--listen_addresses=", f"--fsync={self._fsync}", "--max_connections=200"]
         with (self.directory / "log").open("ab") as log:
             self._server = subprocess.Popen(
                 [postgres_program("postgres"), "-D", "data", "-k", self.directory, *settings],
