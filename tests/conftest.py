@@ -16,6 +16,7 @@ from tests.support.client import Client  # noqa: E402
 from tests.support.databases import Cluster  # noqa: E402
 from tests.support.needs import IN_CI, NODE_DIR, ROOT, require, why_no_typescript_sdk  # noqa: E402
 from tests.support.processes import SCRIPTED, Offspring, run_cli, stdio_command  # noqa: E402
+from tests.support.servers import Server  # noqa: E402
 from tests.support.shared_host import SharedHost  # noqa: E402
 from tests.support.waiting import Gate  # noqa: E402
 from tests.support.wires import ProcessWire  # noqa: E402
@@ -174,6 +175,20 @@ def spawn(connect, tmp_path):
         return connect(wire, version, capabilities)
 
     return spawn
+
+
+@pytest.fixture
+def serve(connect, tmp_path):
+    """`serve(db, *options)` starts `acp-host serve`, whose `join(version, name)` adds a client."""
+    with contextlib.ExitStack() as cleanup:
+
+        def start(db, *options, cwd=tmp_path, **settings):
+            server = Server(connect, db, *options, cwd=cwd, **settings)
+            cleanup.callback(lambda: sys.stderr.write(server.stderr[-8000:]))
+            cleanup.callback(server.kill)
+            return server
+
+        yield start
 
 
 @pytest.fixture

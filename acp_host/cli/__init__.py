@@ -12,6 +12,10 @@ from acp_host.store.errors import StoreError
 # Command -> the module of this package that defines it.
 _COMMANDS: Final = {
     "stdio": "stdio",
+    "serve": "serve",
+    "token": "token",
+    "status": "status",
+    "stop": "stop",
 }
 
 

@@ -6,6 +6,7 @@ view         what an editor would show, folded without any of the product's code
 schema       validation against the official JSON schemas
 backends     the scripted backend, driven by steps in the prompt
 shared_host  one host in a process that many clients can join
+servers      `acp-host serve`, its tokens, and wires over WebSocket and Streamable HTTP
 main_job     prompt, kill and load, for checking an installed copy
 waiting      gates and polling, in place of sleeps
 processes    running the command line, and finding what a test left behind

@@ -1,0 +1,124 @@
+"""`acp-host serve`."""
+
+import ipaddress
+from typing import Any
+
+import click
+
+from acp_host.cli.options import host_options, make_host, option
+
+_FILE = click.Path(exists=True, dir_okay=False)
+
+
+def _address(ctx: click.Context, param: click.Parameter, text: str) -> tuple[str, int]:
+    address, _, port = text.strip().rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port) < 65_536) or "/" in address:
+        raise click.BadParameter("give HOST:PORT, such as 127.0.0.1:8765 or [::1]:8765")
+    return address.strip("[]") or "127.0.0.1", int(port)
+
+
+def _listed(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [item for value in values for item in value.replace(",", " ").split()]
+
+
+def _limit(flag: str, default: int, meaning: str) -> Any:
+    kind = click.IntRange(1)
+    return option(flag, type=kind, default=default, show_default=True, metavar="N", help=meaning)
+
+
+@click.command()
+@host_options
+@option(
+    "--listen",
+    default="127.0.0.1:8765",
+    show_default=True,
+    metavar="HOST:PORT",
+    callback=_address,
+    help="Where to listen. Port 0 picks a free one.",
+)
+@option(
+    "--root",
+    "roots",
+    multiple=True,
+    type=click.Path(),
+    help="A directory that clients may work in. Repeatable. The default is the current "
+    "directory, unless that holds your home directory.",
+)
+@option(
+    "--allow-host",
+    "hosts",
+    multiple=True,
+    metavar="NAME",
+    callback=_listed,
+    help="A name that clients reach this server by, besides localhost. Repeatable.",
+)
+@option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    metavar="URL",
+    callback=_listed,
+    help="A site whose pages may connect, such as https://app.example.com. Repeatable.",
+)
+@option("--tls-cert", type=_FILE, help="A PEM certificate chain. Turns on TLS.")
+@option("--tls-key", type=_FILE, help="Its private key, if that is in a file of its own.")
+@_limit("--max-message-bytes", 16 * 1024 * 1024, "The largest message from a client.")
+@_limit("--max-connections", 2000, "How many clients may be connected.")
+@_limit("--max-user-connections", 200, "How many of them may be one user's.")
+@option("--no-viewer", is_flag=True, help="Do not serve the web viewer at /.")
+def serve(
+    listen: tuple[str, int],
+    roots: tuple[str, ...],
+    hosts: list[str],
+    origins: list[str],
+    tls_cert: str | None,
+    tls_key: str | None,
+    no_viewer: bool,
+    **settings: Any,
+) -> None:
+    """Serve remote clients over WebSocket and HTTP."""
+    from dataclasses import fields
+
+    from acp_host.transports import server
+    from acp_host.transports.asgi import App
+    from acp_host.transports.guard import Limits
+    from acp_host.transports.stdio import run
+
+    if tls_key and not tls_cert:
+        raise click.UsageError("--tls-key needs --tls-cert")
+    limits = Limits(**{limit.name: settings.pop(limit.name) for limit in fields(Limits)})
+    host = make_host(**settings)
+    address, port = listen
+    try:
+        app = App(
+            host,
+            roots=roots or None,
+            hosts=[address, *hosts],
+            origins=origins,
+            limits=limits,
+            viewer=not no_viewer,
+        )
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    try:
+        config = server.configure(app, tls_cert, tls_key)
+    except OSError as error:
+        raise click.ClickException(f"Cannot use the TLS certificate and key: {error}") from None
+    try:
+        listener = server.listen(address, port, host.stall_timeout)
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"Cannot listen on {address}:{port}: {error}") from None
+
+    bound, port = listener.getsockname()[:2]
+    name = f"[{address}]" if ":" in address else address
+    url = host.info["url"] = f"{'https' if tls_cert else 'http'}://{name}:{port}/acp"
+
+    def ready(first_token: str | None) -> None:
+        if not tls_cert and not ipaddress.ip_address(bound).is_loopback:
+            click.echo("Without --tls-cert or a TLS proxy, tokens travel in the clear.", err=True)
+        if first_token:
+            click.echo(f"Made the admin's token. Keep it, as it is shown only once: {first_token}")
+        click.echo(f"Clients may work in {', '.join(map(str, app.roots))}")
+        click.echo(f"Listening on {url}")
+
+    run(server.serve(app, config, listener, ready))

@@ -1,0 +1,52 @@
+"""Prometheus metrics for one host. No label holds a user's name or a session's ID."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+
+from acp_host.host.host import Host
+from acp_host.host.runner import Runner
+
+
+class Metrics:
+    def __init__(self, host: Host) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, "acp_host", registry=self.registry)
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(name, meaning, (), "acp_host", registry=self.registry).set_function(read)
+
+        self.opened = counter("connections_opened", "Connections accepted.", "transport")
+        self.refused = counter("requests_refused", "Requests turned away.", "status")
+        self.received = counter("messages_received", "Messages from clients.")
+        self._sent = counter("messages_sent", "Messages to clients.")
+        self._sent_bytes = counter("sent_bytes", "Bytes of JSON sent to clients.")
+
+        def owned() -> list[Runner]:
+            return [live.runner for live in host.sessions.values() if live.runner]
+
+        gauge("connections", "Open connections.", lambda: len(host.connections))
+        gauge("live_sessions", "Sessions in memory.", lambda: len(host.sessions))
+        gauge("running_turns", "Turns running here.", lambda: sum(bool(r.turn) for r in owned()))
+        gauge(
+            "held_prompts",
+            "Prompts waiting for a turn here.",
+            lambda: sum(len(runner.state.held) for runner in owned()),
+        )
+        gauge(
+            "open_questions",
+            "Permission requests and elicitations that wait for an answer.",
+            lambda: sum(len(runner.state.asked) for runner in owned()),
+        )
+        gauge(
+            "slow_clients",
+            "Connections that have fallen behind and now read from the log.",
+            lambda: sum(connection.peer.outbox.full for connection in host.connections),
+        )
+
+    def sent(self, lines: bytes) -> None:
+        self._sent.inc(lines.count(b"\n"))
+        self._sent_bytes.inc(len(lines))
