@@ -1,0 +1,1 @@
+"""Speed and size, measured through real processes. Run `python -m benchmarks`."""

@@ -1,0 +1,1 @@
+"""The programs that are measured. Each takes its orders as JSON in the prompt."""

@@ -1,0 +1,77 @@
+"""Start-up time, disk and memory."""
+
+import json
+import os
+import time
+
+from benchmarks import workload
+from benchmarks.client import answer_texts, memory, parse
+
+
+def start_up(rig):
+    def first_session_ms(spawn):
+        def measure():
+            with spawn() as client:
+                client.new_session()
+                return (time.perf_counter() - client.started) * 1000
+
+        return rig.median(measure)
+
+    baseline = first_session_ms(rig.typescript)
+    rig.report("TS: spawn to `session/new` answered", f"{baseline:.0f} ms")
+    db = rig.sqlite()
+    with rig.background(db) as relay, relay():
+        relayed = first_session_ms(relay)
+    direct = first_session_ms(lambda: rig.in_process(db, "--backend", "echo"))
+    for how, ms, target in (("background host up", relayed, 0.33), ("in process", direct, 1.5)):
+        result = f"{ms:.0f} ms, {ms / baseline:.2f} x TS"
+        met = ms <= target * baseline
+        rig.report(f"spawn to `session/new` answered, {how}", result, f"{target} x TS", met)
+    rig.report("`acp-host --help`", f"{rig.median(lambda: rig.run('--help')[0]) * 1000:.0f} ms")
+
+
+def _bytes_for(rig, turns, **order):
+    db = rig.sqlite()
+    with rig.in_process(db) as client:
+        client.new_session()
+    empty, received = os.path.getsize(db), []
+    with rig.in_process(db) as client:
+        session_id = client.new_session()
+        for _ in range(turns):
+            received += client.turn(session_id, **order)[1]
+    assert not os.path.exists(f"{db}-wal")
+    return os.path.getsize(db) - empty, received
+
+
+def disk(rig):
+    for how, order, turns in (("in bursts", "chunks", 200), ("one commit each", "singly", 40)):
+        turns = rig.size(turns)
+        size, received = _bytes_for(rig, turns, **{order: 500})
+        assert answer_texts(parse(received)) == list(workload.chunks(500)) * turns
+        each = size / (turns * 500)
+        rig.report(f"disk per 7-byte chunk, {how}", f"{each:.1f} bytes", "50 bytes", each <= 50)
+    times = rig.size(1000)
+    size, received = _bytes_for(rig, 1, growing=times)
+    result = f"{size / 1e6:.2f} MB, from {sum(map(len, received)) / 1e6:.0f} MB sent"
+    rig.report(f"a growing tool output, sent whole {times:,} times", result, "1 MB", size <= 1e6)
+
+
+def memory_use(rig):
+    db, turns = rig.sqlite(), rig.size(2000)
+    with rig.background(db) as relay, relay() as client:
+        session_id = client.new_session()
+        (host,) = json.loads(rig.run("status", "--db", db, "--json")[1])["hosts"]
+        idle = memory(host["pid"], "VmRSS")
+        for _ in range(turns):
+            client.turn(session_id, chunks=500)
+        relayed = client.memory("VmHWM")
+    rig.report("memory: the relay's peak", f"{relayed:.1f} MiB", "15 MiB", relayed < 15)
+    rig.report("memory: an idle host", f"{idle:.1f} MiB", "70 MiB", idle < 70)
+    with rig.in_process(db) as client:
+        client.new_session()
+        before = client.memory()
+        messages = client.open("session/load", session_id)[2]
+        more = client.memory("VmHWM") - before
+    assert answer_texts(messages) == ["".join(workload.chunks(500))] * turns
+    work = f"memory: more, to replay {turns * 500:,} events"
+    rig.report(work, f"{more:.1f} MiB", "30 MiB", more < 30)

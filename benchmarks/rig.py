@@ -1,0 +1,126 @@
+"""The folders, programs and baselines that all measurements share, and their table."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+
+from benchmarks import workload
+from benchmarks.client import Client
+from tests.support.databases import Cluster
+from tests.support.needs import NODE_DIR, ROOT, why_no_typescript_sdk
+
+ACP_HOST = str(Path(sys.executable).with_name("acp-host"))
+OURS = ("--backend", "benchmarks.agents.ours:reply")
+
+
+@dataclass
+class Row:
+    work: str
+    result: str
+    target: str = ""
+    met: bool | None = None
+    rate: float | None = None  # updates a second, for the chart
+
+
+class Rig:
+    def __init__(self, folder, cleanup, *, node, rivals, scale):
+        self.folder, self.cleanup = folder, cleanup
+        self.node, self.rivals, self.scale = node, rivals, scale
+        self.repeats = 5 if scale == 1 else 1
+        self.rows = []
+        self._numbers = count()
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(("ACP_HOST_", "PYTHON"))}
+        homes = {f"XDG_{kind}": str(folder) for kind in ("RUNTIME_DIR", "STATE_HOME", "DATA_HOME")}
+        self.env = kept | homes | {"PYTHONPATH": str(ROOT), "PYDANTIC_AI_NO_BANNER": "1"}
+
+    def report(self, *fields, **named):
+        row = Row(*fields, **named)
+        self.rows.append(row)
+        verdict = {True: "yes", False: "NO", None: ""}[row.met]
+        print(f"| {row.work} | {row.result} | {row.target} | {verdict} |", flush=True)
+
+    def size(self, full):
+        return max(1, int(full * self.scale))
+
+    def median(self, measure):
+        """The median of several runs, after one that warms the caches up."""
+        measure()
+        return statistics.median(measure() for _ in range(self.repeats))
+
+    def sqlite(self):
+        return str(self.folder / f"{next(self._numbers)}.db")
+
+    @cached_property
+    def _cluster(self):
+        return self.cleanup.enter_context(Cluster(durable=True))
+
+    def postgres(self):
+        return self.cleanup.enter_context(self._cluster.database())
+
+    def databases(self):
+        return [("SQLite", self.sqlite()), ("PostgreSQL", self.postgres())]
+
+    def spawn(self, *command, version=1, env=None):
+        return Client(command, env=self.env | (env or {}), cwd=self.folder, version=version)
+
+    def in_process(self, db, *options, version=1):
+        command = (ACP_HOST, "stdio", "--in-process", "--db", db, *(options or OURS))
+        return self.spawn(*command, version=version)
+
+    @contextmanager
+    def background(self, db):
+        """Gives a function that starts one more relay to the same background host."""
+        try:
+            yield lambda version=1: self.spawn(
+                ACP_HOST, "stdio", "--db", db, *OURS, version=version
+            )
+        finally:
+            self.run("stop", "--db", db)
+
+    def run(self, *arguments):
+        """The seconds that a command took, and what it printed."""
+        start = time.perf_counter()
+        output = subprocess.run(
+            [ACP_HOST, *arguments], env=self.env, stdout=subprocess.PIPE, check=True
+        ).stdout
+        return time.perf_counter() - start, output
+
+    def rival_python(self, *packages):
+        """An interpreter that has these packages, whose pins conflict with ours."""
+        environment = self.rivals / packages[0].partition("=")[0]
+        python = environment / "bin" / "python"
+        if not (environment / "ready").exists():
+            subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+            subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
+            (environment / "ready").touch()
+        return str(python)
+
+    def typescript(self):
+        return self.spawn(self.node, *self._typescript_files)
+
+    @cached_property
+    def _typescript_files(self):
+        if reason := why_no_typescript_sdk():
+            raise SystemExit(f"The baseline needs the TypeScript SDK: {reason}")
+        (self.folder / "node_modules").symlink_to(NODE_DIR / "node_modules")
+        words = self.folder / "words.json"
+        words.write_text(json.dumps(list(workload.chunks(workload.PERIOD))))
+        return shutil.copy(ROOT / "benchmarks/agents/typescript.mjs", self.folder), str(words)
+
+    @cached_property
+    def baseline(self):
+        """The updates a second of the TypeScript SDK."""
+        with self.typescript() as client:
+            session_id = client.new_session()
+            rate = self.median(lambda: client.stream(session_id, self.size(200_000)))
+        self.report("TS: the TypeScript SDK, storing nothing", f"{rate:,.0f}/s", rate=rate)
+        return rate
