@@ -9,7 +9,7 @@ import binascii
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any, Final, TypeGuard
 
 from acp_host.codec import Json
 from acp_host.conversation.events import (
@@ -86,8 +86,12 @@ def identify(update: Json) -> tuple[str, str] | None:
     return entity_type, checked_id(entity_id, f"{id_field} of {kind}")
 
 
+def is_id(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and 0 < len(value) <= MAX_ID_LENGTH and "\0" not in value
+
+
 def checked_id(value: Any, name: str) -> str:
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_ID_LENGTH or "\0" in value:
+    if not is_id(value):
         raise ValueError(f"The {name} must be a string of 1 to {MAX_ID_LENGTH} characters, no NUL")
     return value
 

@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from acp_host.codec import Json
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, objects
-from acp_host.conversation.fold import Key, is_chunk, patch
+from acp_host.conversation.fold import Key, is_chunk, is_id, patch
 
 _USER_MESSAGES: Final = ("user_message", "user_message_chunk")
 _WORKING: Final = ("running", "requires_action")
@@ -71,9 +71,9 @@ class State:
     def background(self) -> list[Key]:
         """The entities that go on working between turns."""
         return [
-            ("", item["type"], str(item.get(id_field)).replace("\0", ""))
+            ("", item["type"], item[id_field])
             for item in objects(self.status.get("background"))
-            if (id_field := _BACKGROUND_IDS.get(str(item.get("type"))))
+            if (id_field := _BACKGROUND_IDS.get(str(item.get("type")))) and is_id(item.get(id_field))
         ]
 
     def copy(self) -> "State":
