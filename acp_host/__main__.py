@@ -1,3 +1,18 @@
-from acp_host.cli import main
+"""The entry point. An editor whose background host is running never gets as far as click."""
 
-main()
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["stdio"] and sys.platform != "win32":
+        from acp_host.transports.relay import relay_if_running
+
+        relay_if_running()
+
+    from acp_host import cli
+
+    cli.main(prog_name="acp-host")
+
+
+if __name__ == "__main__":
+    main()

@@ -7,3 +7,9 @@ def default_database() -> Path:
     import platformdirs
 
     return platformdirs.user_data_path("acp-host", appauthor=False) / "sessions.db"
+
+
+def default_log() -> Path:
+    import platformdirs
+
+    return platformdirs.user_log_path("acp-host", appauthor=False) / "host.log"

@@ -11,6 +11,9 @@ from acp_host.store.errors import StoreError
 
 # Command -> the module of this package that defines it.
 _COMMANDS: Final = {
+    "list": "listing",
+    "show": "show",
+    "search": "search",
     "stdio": "stdio",
     "serve": "serve",
     "token": "token",

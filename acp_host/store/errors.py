@@ -5,6 +5,14 @@ class StoreError(Exception):
     """The database cannot do what was asked. The message says why."""
 
 
+class NoDatabaseError(StoreError):
+    """No host has used this location yet."""
+
+    def __init__(self, database: str, message: str) -> None:
+        super().__init__(message)
+        self.database = database
+
+
 class UnknownSessionError(StoreError, LookupError):
     def __init__(self, session_id: str) -> None:
         super().__init__(f"There is no session {session_id[:100]!r}")

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from acp_host.store.database import Database, execute
-from acp_host.store.errors import StoreError
+from acp_host.store.errors import NoDatabaseError, StoreError
 from acp_host.store.tables import REVISION
 
 _SIGNATURE = {"alembic_version", "sessions", "events", "inbox"}
@@ -20,7 +20,7 @@ def ensure_schema(database: Database, create: bool) -> None:
     if revision == REVISION:
         return
     if revision is None and not create:
-        raise StoreError(f"{database.name} is empty: no host has used it yet")
+        raise NoDatabaseError(database.name, f"{database.name} is empty: no host has used it yet")
 
     # Alembic is slow to import, so only a database that is behind pays for it.
     from alembic import command

@@ -15,7 +15,7 @@ from sqlalchemy.pool import QueuePool
 
 from acp_host.codec import dumps_text
 from acp_host.store.database import Advance, Database, MoreText, Reindex, execute
-from acp_host.store.errors import StoreError
+from acp_host.store.errors import NoDatabaseError, StoreError
 from acp_host.store.statement import Statement
 
 BUSY_TIMEOUT: Final = 30.0
@@ -71,7 +71,7 @@ class Sqlite(Database):
             if create:
                 self._create_file()
             elif not self.path.exists():
-                raise StoreError(f"There is no database at {self.path}")
+                raise NoDatabaseError(self.name, f"There is no database at {self.path}")
             if self.path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
                 raise StoreError(f"{self.path}: file is not a database")
 
