@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from acp_host.protocol.errors import RpcError
     from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
     from acp_host.store.store import Store
+    from acp_host.transports.asgi import App
+    from acp_host.transports.guard import Limits
 
 __all__ = [
+    "App",
     "Backend",
     "Caller",
     "Capabilities",
@@ -25,6 +28,7 @@ __all__ = [
     "Entity",
     "Event",
     "Host",
+    "Limits",
     "Peer",
     "RpcError",
     "Session",
@@ -48,6 +52,8 @@ _HOMES = {
     "protocol.errors": ["RpcError"],
     "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],
     "store.store": ["Store"],
+    "transports.asgi": ["App"],
+    "transports.guard": ["Limits"],
 }
 
 if not TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """`acp-host token`."""
 
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import click
@@ -8,15 +7,7 @@ import click
 from acp_host.cli.options import db_option, option
 
 if TYPE_CHECKING:
-    from acp_host.store.database import Database
     from acp_host.store.tokens import Role
-
-
-def _open(db: str | None, create: bool = False) -> "AbstractContextManager[Database]":
-    from acp_host.locations import default_database
-    from acp_host.store.database import Database
-
-    return Database.open(default_database() if db is None else db, create=create)
 
 
 @click.group()
@@ -36,9 +27,12 @@ def token() -> None:
 @db_option
 def create(name: str, role: "Role", db: str | None) -> None:
     """Print a new token for NAME. Tokens with the same name share their sessions."""
+    from acp_host.locations import default_database
     from acp_host.store import tokens
+    from acp_host.store.database import Database
 
-    with _open(db, create=True) as database, database.write() as conn:
+    location = default_database() if db is None else db
+    with Database.open(location) as database, database.write() as conn:
         known = any(other.name == name for other in tokens.list_all(conn))
         try:
             secret = tokens.create(conn, name, role)
@@ -54,11 +48,11 @@ def create(name: str, role: "Role", db: str | None) -> None:
 @option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_tokens(db: str | None, as_json: bool) -> None:
     """List the tokens, without their secrets."""
-    from acp_host.codec import dumps_text
+    from acp_host.cli.terminal import open_existing, print_json
     from acp_host.conversation.events import rfc3339
     from acp_host.store import tokens
 
-    with _open(db) as database, database.read() as conn:
+    with open_existing(db) as database, database.read() as conn:
         found = tokens.list_all(conn)
     rows = [
         {
@@ -71,7 +65,7 @@ def list_tokens(db: str | None, as_json: bool) -> None:
         for entry in found
     ]
     if as_json:
-        click.echo(dumps_text(rows))
+        print_json(rows)
         return
     line = "{:12}  {:7}  {:24}  {:24}  {}".format
     click.echo(line("ID", "ROLE", "CREATED", "REVOKED", "NAME"))
@@ -84,9 +78,10 @@ def list_tokens(db: str | None, as_json: bool) -> None:
 @db_option
 def revoke(which: str, db: str | None) -> None:
     """Revoke one token by its ID, or all of a name's. Their connections end on every server."""
+    from acp_host.cli.terminal import open_existing
     from acp_host.store import tokens
 
-    with _open(db) as database, database.write() as conn:
+    with open_existing(db) as database, database.write() as conn:
         found = tokens.revoke(conn, which.strip())
     if not found:
         # What was typed is not repeated, as it may be a secret.

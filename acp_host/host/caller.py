@@ -5,9 +5,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import get_args
 
-Role = Literal["user", "auditor", "admin"]
+from acp_host.conversation.fold import checked_id
+from acp_host.store.tokens import Role
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,11 @@ class Caller:
     # Whether it is the user of this machine, who may name MCP servers for the host to start.
     local: bool = False
     env: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.role not in get_args(Role):  # or a misspelt "user" would see every session
+            raise ValueError(f"A role is user, auditor or admin, not {self.role!r}")
+        checked_id(self.name, "caller's name")
 
     @classmethod
     def this_user(cls, env: Mapping[str, str] = os.environ) -> "Caller":
@@ -43,5 +49,9 @@ class Caller:
         return self.role != "user" or owner == self.name
 
     def may_work_in(self, directory: str) -> bool:
-        resolved = Path(os.path.realpath(directory))
-        return self.roots is None or any(resolved.is_relative_to(r.resolve()) for r in self.roots)
+        if self.roots is None:
+            return True
+        roots = [Path(root).resolve() for root in self.roots]
+        # After a symbolic link, ".." leads elsewhere once the path is tidied. Both are used.
+        readings = (Path(os.path.realpath(p)) for p in (directory, os.path.normpath(directory)))
+        return all(any(path.is_relative_to(root) for root in roots) for path in readings)

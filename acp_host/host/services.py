@@ -19,10 +19,14 @@ def provider(runner: "Runner", method: str) -> "Attachment | None":
     """The client whose prompt started the turn if it serves the method, else another that does."""
     live = runner.live
     starter = live.origins.get(runner.turn.message_id) if runner.turn else None
+    actor = runner.turn.actor if runner.turn else None
     for attachment in (starter, *live.attachments):
         usable = attachment and attachment.present and not attachment.detached
         if attachment and usable and attachment.peer.client.offers(method):
-            return attachment
+            caller = attachment.peer.caller
+            # An admin who looks in on a user's session does not lend it their files or shell.
+            if caller.owner == runner.state.owner or caller.name == actor:
+                return attachment
     return None
 
 

@@ -1,0 +1,46 @@
+"""What a remote caller gets less of than the user of this machine."""
+
+from dataclasses import replace
+from typing import Final
+
+from acp_host.codec import Json
+from acp_host.conversation.events import NOTICE_META, text_block
+from acp_host.host.caller import Caller
+from acp_host.protocol.capabilities import Capabilities
+from acp_host.protocol.dialect import Dialect
+from acp_host.protocol.errors import INVALID_PARAMS, RpcError
+from acp_host.store.journal import new_id
+
+_MAX_NAMES: Final = 200
+
+
+def offered_to(caller: Caller, capabilities: Capabilities) -> Capabilities:
+    if caller.local:
+        return capabilities
+    if caller.role != "admin":  # the agent's account is the operator's, and serves everyone
+        capabilities = replace(capabilities, auth_methods=(), logout=False, auth_status=False)
+    # A terminal method would log in on the client's machine, not on this one.
+    methods = [method for method in capabilities.auth_methods if method.get("type") != "terminal"]
+    return replace(capabilities, mcp=frozenset(), auth_methods=methods)
+
+
+def check_directory(caller: Caller, directory: str) -> None:
+    if not caller.may_work_in(directory):
+        allowed = ", ".join(map(str, caller.roots or ())) or "there are none"
+        raise RpcError(INVALID_PARAMS, f"{directory} is outside this host's roots: {allowed}")
+
+
+def unused_servers_notice(dialect: Dialect, servers: list[Json], is_new: bool) -> bytes:
+    """Editors send their MCP servers with every session, so refusing would lock their users out."""
+    if not servers:
+        return b""
+    names = ", ".join(server["name"] for server in servers)[:_MAX_NAMES]
+    text = f"This remote host does not use your MCP servers: {names}"
+    frames = dialect.frames({"sessionUpdate": "notice", "severity": "warning", "title": text})
+    if frames or not is_new:
+        return frames
+    # A client with no notices is told in a message, once, before there is any to confuse it with.
+    message = {"messageId": new_id("msg"), "content": [text_block(f"{text}\n\n")]}
+    return dialect.frames(
+        {"sessionUpdate": "agent_message", "_meta": {NOTICE_META: True}} | message
+    )
