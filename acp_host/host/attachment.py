@@ -13,7 +13,7 @@ from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, unwrap
 from acp_host.conversation.state import State
-from acp_host.host import replay
+from acp_host.host import replay, trust
 from acp_host.host.call import Call
 from acp_host.protocol import errors, to_v1
 from acp_host.protocol.dialect import Dialect, SharedFrames
@@ -45,6 +45,7 @@ class Attachment:
         self.children: set[str] = set()
         self.detached = False
         self.connection = connection
+        self._unused_servers: list[Json] = []
         self._cursor = 0
         self._streaming = False
         self._leaving = False
@@ -59,6 +60,10 @@ class Attachment:
         return self.peer.listening and not self._leaving and not self.peer.caller.read_only
 
     def set_up(self, request: NewSession) -> None:
+        if not self.peer.caller.local:
+            # Both can name commands to run: agents read their launch options from `_meta`.
+            self._unused_servers = request.mcp_servers or []
+            return
         self.mcp_servers = [{"type": "stdio", **server} for server in request.mcp_servers or ()]
         self.meta = request.meta
 
@@ -69,12 +74,12 @@ class Attachment:
         await self.live.changed.until(lambda: not wait or self._cursor >= head or self.detached)
         return result
 
-    async def start_new(self, call: Call) -> None:
+    async def start_new(self, call: Call, result: Json) -> None:
         """Answer `session/new` first: clients drop updates for a session they do not know yet."""
         state = self.live.state
         self._setup_seq = state.head
         self._cursor = 0 if state.head > self.live.quiet_until else state.head
-        self._answer_setup(call, state, {"sessionId": self.live.id})
+        self._answer_setup(call, state, {"sessionId": self.live.id, **result})
 
     async def start(self, call: Call, after: int | None, result: Json) -> None:
         """Replay what follows `after`, answer, and go on from the very next event."""
@@ -148,6 +153,7 @@ class Attachment:
     def _answer_setup(self, call: Call, state: State, result: Json) -> None:
         call.respond(result | self.dialect.setup(state))
         self._put(self.dialect.after_setup(state))
+        self._put(trust.unused_servers_notice(self.dialect, self._unused_servers, not state.turns))
         self.connection.attachments[self.live.id] = self
         self._stream()
 

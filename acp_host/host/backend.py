@@ -69,6 +69,10 @@ class Backend:
         """
         raise method_not_found(method)
 
+    async def notified(self, target: "Session | Peer", method: str, params: Json) -> None:
+        """The same as a notification, for a backend that must tell the two apart."""
+        await self.call(target, method, params)
+
 
 class FunctionBackend(Backend):
     def __init__(self, reply: Reply) -> None:

@@ -117,10 +117,11 @@ async def _retitle(runner: "Runner", command: Json, origin: "Attachment | None")
 
 async def _call(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
     backend = runner.live.host.backend
-    if type(backend).call is Backend.call:
+    if type(backend).call is Backend.call and type(backend).notified is Backend.notified:
         raise errors.method_not_found(command["method"])
     session = await runner.backend_session(origin)
-    return {"result": await backend.call(session, command["method"], command["params"])}
+    hook = backend.notified if command.get("notification") else backend.call
+    return {"result": await hook(session, command["method"], command["params"])}
 
 
 async def _end(runner: "Runner", command: Json, origin: "Attachment | None") -> None:

@@ -5,11 +5,11 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import dumps_within
-from acp_host.host import methods
+from acp_host.host import methods, trust
 from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
 from acp_host.host.caller import Caller
-from acp_host.host.peer import Peer, Send
+from acp_host.host.peer import Peer, Send, serving
 from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Capabilities, Client, negotiate
 from acp_host.protocol.errors import RpcError
@@ -83,6 +83,7 @@ class Connection:
         # What was received must still take effect: it may be a cancel.
         await self._tasks.join(timeout=patience)
         await self._tasks.close()
+        self.peer.closed.set()
         for attachment in list(self.attachments.values()):
             attachment.detach()
         await asyncio.wait([self._sender], timeout=patience)
@@ -140,6 +141,7 @@ class Connection:
 
     async def _guarded(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
         """Answer with the work's result or error. With None, something else will answer."""
+        serving.set(getattr(call.message, "id", None))
         try:
             if (result := await work) is not None:
                 call.respond(result)
@@ -158,14 +160,15 @@ class Connection:
         version = negotiate(call.params, self.host.max_protocol)
         with errors.as_invalid_params():
             dumps_within(call.params)
-        name, offered = introduction(call.params, version)
-        earlier, self.peer.client = self.peer.client, Client.read(version, name, offered)
+        info, offered = introduction(call.params, version)
+        earlier, self.peer.client = self.peer.client, Client.read(version, info, offered)
         try:
-            self.capabilities = await self.host.backend.initialize(self.peer)
+            capabilities = await self.host.backend.initialize(self.peer)
         except BaseException:
             self.peer.client = earlier
             raise
         self.version = version
+        self.capabilities = trust.offered_to(self.peer.caller, capabilities)
         return self.capabilities.as_result(version, self.peer.client)
 
     def _cancel_request(self, params: Any) -> None:

@@ -107,7 +107,8 @@ class LiveSession:
 
     # Commands.
 
-    async def create(self, cwd: str, creator: "Attachment", settings: Json, values: Json) -> None:
+    async def create(self, cwd: str, creator: "Attachment", settings: Json, values: Json) -> Json:
+        """Make the session, and return what the backend adds to the response."""
         await self.host.cluster.join()
         tip, caller = Tip(self.id, holder=self.host.id), creator.peer.caller
         runner = self._run(tip)
@@ -117,7 +118,7 @@ class LiveSession:
         await runner.journal.flush()
         self.key = tip.key
         try:
-            await runner.backend_session(creator, new=True)
+            session = await runner.backend_session(creator, new=True)
             await self.submit("configure", caller.name, {"values": values}, creator)
         except BaseException:
             with anyio.CancelScope(shield=True), suppress(StoreError):
@@ -125,6 +126,7 @@ class LiveSession:
             raise
         self.creating = False
         self.clients_changed()
+        return {"_meta": session.result_meta} if session.result_meta else {}
 
     async def discard(self) -> None:
         """Remove a session that no client has been told of."""

@@ -12,6 +12,7 @@ from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
 from acp_host.protocol import errors, requests
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
+from acp_host.protocol.jsonrpc import Notification
 from acp_host.store import sessions
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import new_id
@@ -218,10 +219,14 @@ async def _extension(connection: "Connection", call: Call) -> None:
         attachment = next(parents, None) or _attachment(connection, call.session_id)
 
     async def pass_on() -> None:
+        backend, notification = connection.host.backend, isinstance(call.message, Notification)
         if attachment is None:
-            call.respond(await connection.host.backend.call(connection.peer, call.method, params))
+            hook = backend.notified if notification else backend.call
+            call.respond(await hook(connection.peer, call.method, params))
         else:
-            reply = await attachment.submit("call", method=call.method, params=params)
+            reply = await attachment.submit(
+                "call", method=call.method, params=params, notification=notification
+            )
             call.respond(reply["result"])
 
     connection.apart(call, pass_on())

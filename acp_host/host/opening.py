@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
+from acp_host.host import trust
 from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
 from acp_host.host.live import LiveSession
@@ -25,8 +26,8 @@ async def new(connection: "Connection", call: Call) -> None:
         attachment = Attachment(connection, live)
         try:
             attachment.set_up(request)
-            await live.create(os.path.normpath(request.cwd), attachment, settings, values)
-            await attachment.start_new(call)
+            result = await live.create(os.path.normpath(request.cwd), attachment, settings, values)
+            await attachment.start_new(call, result)
         except BaseException:
             attachment.detach()
             raise
@@ -137,14 +138,11 @@ def _checked_settings(connection: "Connection", request: requests.NewSession) ->
     if directories and not offered.additional_directories:
         raise RpcError(INVALID_PARAMS, "This agent does not take additional directories")
     for directory in () if caller.read_only else (request.cwd, *directories):
-        if not caller.may_work_in(directory):
-            raise RpcError(INVALID_PARAMS, f"{directory} is outside this host's allowed roots")
-    for server in request.mcp_servers or ():
+        trust.check_directory(caller, directory)
+    for server in (request.mcp_servers or ()) if caller.local else ():
         transport = server.get("type", "stdio" if connection.version == 1 else None)
         if transport not in offered.mcp or (transport == "sse" and connection.version > 1):
             raise RpcError(INVALID_PARAMS, f"This agent has no MCP transport {transport!r}")
-        if not caller.local:
-            raise RpcError(INVALID_PARAMS, "A remote client cannot give this host MCP servers")
     settings: Json = {"additionalDirectories": directories}
     if prompt := request.system_prompt:
         if prompt.mode not in offered.system_prompt:

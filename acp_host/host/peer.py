@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from itertools import count
 from typing import Any, Final
 
@@ -17,6 +18,9 @@ from acp_host.tasks import Signal
 
 # Writes whole lines. The session that they belong to, if any, picks the stream over HTTP.
 Send = Callable[[bytes, str | None], Awaitable[None]]
+
+# The client's request that the running hook serves, for an elicitation that must name it.
+serving: Final[ContextVar[RequestId]] = ContextVar("serving", default=None)
 
 OUTBOX_BYTES: Final = 4 * 1024 * 1024
 _WRITE_BYTES: Final = 128 * 1024
@@ -85,6 +89,7 @@ class Peer:
         self.client = Client()
         self.outbox = Outbox()
         self.listening = True  # until its input ends
+        self.closed = asyncio.Event()  # set once its last request is done with
         self._ids = count(1)
         self._waiting: dict[RequestId, Callable[[Response], None]] = {}
 

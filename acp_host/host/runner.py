@@ -252,9 +252,9 @@ class Runner:
             await asyncio.wait([self._host.tasks.spawn(residence.close())])
         if not self.journal.failure:
             closing.finish(self.journal, self.journal.unfinished(), "cancelled")
-            self._end_background()
+            self.end_background()
 
-    def _end_background(self) -> None:
+    def end_background(self) -> None:
         closing.finish(self.journal, self.state.background, "cancelled")
         self.background = self.background and []
         self.report_state()

@@ -12,6 +12,7 @@ from acp_host.conversation.events import Fact, chunk_text, objects, text_block
 from acp_host.conversation.fold import Entity, checked_id, regresses
 from acp_host.host import closing, services
 from acp_host.host.backend import Reply
+from acp_host.host.peer import Peer
 from acp_host.protocol import from_v1
 from acp_host.protocol.capabilities import Client
 from acp_host.store import history
@@ -275,6 +276,12 @@ class Session(Output):
         self.env: Mapping[str, str] = origin.peer.caller.env if origin else os.environ
         self.client: Client = origin.peer.client if origin else Client()
         self.meta: Json | None = origin.meta if origin else None
+        self.peer: Peer | None = origin.peer if origin else None
+        self.result_meta: Json | None = None  # set it in `open`, for the `session/new` response
+
+    @property
+    def commands(self) -> list[Json]:
+        return self._journal.state.commands
 
     @property
     def config_options(self) -> list[Json]:
@@ -288,6 +295,17 @@ class Session(Output):
     async def history(self, *, after: int = 0, notes: bool = False) -> list[Entity]:
         """The conversation so far, or the part that began after a sequence number."""
         return await self._history(self._journal.state.head, after, notes)
+
+    async def taken_ids(self) -> set[str]:
+        """The IDs of everything in the log. An update with one of them changes what has it."""
+        await self.flush()
+        live = self._runner.live
+        return await live.host.store.reading(lambda conn: history.ids(conn, live.key))
+
+    def end_background(self) -> None:
+        """Report that all the work listed as `background` has stopped."""
+        if not self._ended and not self._journal.failure:
+            self._runner.end_background()
 
     def start_turn(self, work: Reply) -> None:
         """Run a turn that no prompt asked for, as soon as no other is running."""
@@ -321,6 +339,12 @@ class Turn(Output):
         self.result_meta: Json | None = None
         self._blocks = blocks
         self._before = runner.state.head
+
+    @property
+    def peer(self) -> Peer | None:
+        """The client that sent the prompt, if it did so through this process."""
+        origin = self._runner.live.origins.get(self.message_id)
+        return origin.peer if origin else None
 
     @property
     def blocks(self) -> list[Json]:

@@ -99,18 +99,18 @@ class InitializeV2(Params):
     capabilities: Json | None = None
 
 
-def introduction(params: Json, version: int) -> tuple[str, Json]:
-    """The client's name and capabilities, from an `initialize` that agreed on this version."""
+def introduction(params: Json, version: int) -> tuple[Json, Json]:
+    """The client's info and capabilities, from an `initialize` that agreed on this version."""
     try:
         if version == 1:
             v1 = InitializeV1.read(params)
-            return str((v1.client_info or {}).get("name", "")), v1.client_capabilities or {}
+            return v1.client_info or {}, v1.client_capabilities or {}
         v2 = InitializeV2.read(params)
-        return v2.info.name, v2.capabilities or {}
+        return params["info"], v2.capabilities or {}
     except RpcError:
         if params["protocolVersion"] == version:
             raise
-        return "", {}  # a later version's shapes are not ours to judge
+        return {}, {}  # a later version's shapes are not ours to judge
 
 
 class Login(Params):

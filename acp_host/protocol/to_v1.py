@@ -57,12 +57,24 @@ def diff(item: Json) -> Json:
 def terminal(update: Json) -> Json:
     """A v2 terminal as text: in v1, terminals belong to the client."""
     command = f"$ {update['command']}\n" if update.get("command") else ""
-    return code(_CONTROL.sub("", command + terminal_output(update).decode(errors="replace")))
+    return code(without_controls(command + terminal_output(update).decode(errors="replace")))
 
 
 def code(text: str, language: str = "") -> Json:
     fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
     return {"type": "content", "content": text_block(f"{fence}{language}\n{text}\n{fence}")}
+
+
+def without_controls(text: str) -> str:
+    """A program's output without its colours and other control sequences."""
+    return _CONTROL.sub("", text)
+
+
+def mcp_server(server: Json) -> Json:
+    """In v1 a stdio server has no type, and the lists are required."""
+    if server.get("type", "stdio") == "stdio":
+        return {"args": [], "env": [], **without_nulls(omit(server, "type"))}
+    return {"headers": [], **without_nulls(server)}
 
 
 def plan_entries(entries: Any) -> list[Json]:

@@ -126,6 +126,10 @@ def find(conn: Connection, session: int, key: Key, seq: int = MAX_SEQ) -> Entity
     return as_of(conn, session, [row], seq)[0] if row and row[0] & MAX_SEQ <= seq else None
 
 
+def ids(conn: Connection, session: int) -> set[str]:
+    return set(conn.scalars(select(entities.c.id).where(entities.c.session == session)))
+
+
 def open_rows(conn: Connection, session: int) -> list[Any]:
     return list(_OPEN.run(conn, session=session))
 
