@@ -5,12 +5,12 @@ from dataclasses import dataclass, fields
 from heapq import merge
 from typing import Final
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, bindparam, select
 
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import Event, Fact, expand
-from acp_host.conversation.fold import Entity
+from acp_host.conversation.fold import Entity, fold
 from acp_host.store import history
 from acp_host.store.log import LogReader
 from acp_host.store.tables import MAX_SEQ, events, position, turns
@@ -26,6 +26,13 @@ _ACTS: Final = {
     Fact.RESTORED: "Restored",
     Fact.DROPPED: "Prompt dropped",
 }
+_OF_KIND = (
+    select(events.c.key)
+    .where(events.c.key.between(bindparam("first"), bindparam("last")))
+    .where(events.c.kind.in_(bindparam("kinds", expanding=True)))
+    .order_by(events.c.key)
+    .limit(bindparam("page"))
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,24 +133,33 @@ def walk(
     last_turn: int | None = None,
     after: int = 0,
     until: int = MAX_SEQ,
+    plan_history: bool = False,
 ) -> Iterator[Item]:
     """A session's items as they stood at `seq`, which for the present is its head.
 
     `session` is its key (`load_tip(conn, session_id).key`). The other arguments keep the items
     of a range of turns, and those that began after `after` and no later than `until`.
+    With `plan_history`, each version of a plan is an item, in place of only the last.
     """
     until = min(until, seq)
     if first_turn is not None:
-        start = _start_of(conn, session, first_turn)
+        start = turn_start(conn, session, first_turn)
         after = max(after, until if start is None else start - 1)
-    if last_turn is not None and (start := _start_of(conn, session, last_turn + 1)) is not None:
+    if last_turn is not None and (start := turn_start(conn, session, last_turn + 1)) is not None:
         until = min(until, start - 1)
     if after >= until:
         return iter(())
+    found = _entities(conn, session, seq, after, until)
+    plans: Iterator[Item] = iter(())
+    if plan_history:
+        found = (entity for entity in found if entity.child or entity.type != "plan")
+        versions = _of_kind(conn, session, after, until, "plan_update", "plan_removed")
+        plans = (fold([event])[0] for event in versions)
     return merge(
         _turn_marks(conn, session, seq, after, until),
-        _entities(conn, session, seq, after, until),
-        _facts(conn, session, seq, after, until),
+        found,
+        plans,
+        facts(conn, session, seq, after, until),
         key=lambda item: (item.seq, isinstance(item, TurnEnd)),
     )
 
@@ -151,7 +167,8 @@ def walk(
 def turn_at(conn: Connection, session: int, seq: int) -> int:
     """The number of the last turn that had begun by `seq`, or 0."""
     begun = (turns.c.session == session, turns.c.first_seq <= seq)
-    return conn.scalar(select(func.max(turns.c.turn)).where(*begun)) or 0
+    latest = select(turns.c.turn).where(*begun).order_by(turns.c.turn.desc()).limit(1)
+    return conn.scalar(latest) or 0
 
 
 def turn_infos(conn: Connection, session: int, seq: int, first: int = 1) -> Iterator[TurnInfo]:
@@ -168,7 +185,8 @@ def turn_infos(conn: Connection, session: int, seq: int, first: int = 1) -> Iter
         first = rows[-1].turn + 1
 
 
-def _start_of(conn: Connection, session: int, turn: int) -> int | None:
+def turn_start(conn: Connection, session: int, turn: int) -> int | None:
+    """The sequence number at which a turn began. None if the session has had fewer turns."""
     from_there = (turns.c.session == session, turns.c.turn >= min(max(turn, 0), 2**31 - 1))
     query = select(turns.c.first_seq).where(*from_there).order_by(turns.c.turn).limit(1)
     start: int | None = conn.scalar(query)
@@ -185,7 +203,7 @@ def _turn_marks(conn: Connection, session: int, seq: int, after: int, until: int
             yield TurnEnd(info.last_seq, info)
 
 
-def _entities(conn: Connection, session: int, seq: int, after: int, until: int) -> Iterator[Item]:
+def _entities(conn: Connection, session: int, seq: int, after: int, until: int) -> Iterator[Entity]:
     for entity in history.transcript(conn, session, seq, after):
         if entity.seq > until:
             return
@@ -193,7 +211,8 @@ def _entities(conn: Connection, session: int, seq: int, after: int, until: int) 
             yield entity
 
 
-def _facts(conn: Connection, session: int, seq: int, after: int, until: int) -> Iterator[Item]:
+def facts(conn: Connection, session: int, seq: int, after: int, until: int) -> Iterator[Ask | Act]:
+    """The part of `walk` that the host recorded about people."""
     for event in _of_kind(conn, session, after, until, Fact.ASKED, *_ACTS):
         fact = event.update
         if event.kind == Fact.ASKED:
@@ -209,10 +228,9 @@ def _of_kind(
     conn: Connection, session: int, after: int, until: int, *kinds: str, page: int = _PAGE
 ) -> Iterator[Event]:
     """The database skips the chunks in between, which are most of a log."""
-    query = select(events.c.key).where(events.c.kind.in_(kinds)).order_by(events.c.key).limit(page)
     while True:
-        span = events.c.key.between(position(session, after + 1), position(session, until))
-        keys = conn.scalars(query.where(span)).all()
+        span = {"first": position(session, after + 1), "last": position(session, until)}
+        keys = conn.scalars(_OF_KIND, {**span, "kinds": kinds, "page": page}).all()
         for key in keys:
             after = key & MAX_SEQ
             yield from expand(LogReader(session, after - 1).page(conn, after))

@@ -1,0 +1,1 @@
+"""Read-only pages that show what agents did, and who allowed it."""

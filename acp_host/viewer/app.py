@@ -1,0 +1,168 @@
+"""The viewer as a Starlette application. It only reads, and works under any prefix."""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from time import monotonic
+from typing import Final, TypeVar
+from urllib.parse import parse_qsl, quote
+
+import anyio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from acp_host.codec import dumps
+from acp_host.store.errors import StoreError
+from acp_host.store.store import Store
+from acp_host.viewer import pages
+from acp_host.viewer.login import Authenticate, Logins
+from acp_host.viewer.pages import Changes, Visit
+from acp_host.viewer.rendering import asset, templates
+
+T = TypeVar("T")
+Refresh = Callable[[int | None, Visit], Changes]
+
+logger = logging.getLogger(__name__)
+
+HEADERS: Final = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src data:; media-src data:; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",  # "no-referrer" would blank the login form's Origin
+    "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",
+}
+_ASSETS: Final = {"viewer.css": "text/css", "viewer.js": "text/javascript"}
+_OWN_PAGE: Final = re.compile(r"\./(session|message)?(\?[!-~]*)?")
+_MAX_FORM: Final = 16 * 1024
+_RECHECK: Final = 1.0  # seconds that a quiet stream goes without asking about its token
+_KEEP_ALIVE: Final = 15.0
+_SESSION_PAUSE: Final = 0.1
+_LIST_PAUSE: Final = 1.0
+
+
+def create_app(store: Store, authenticate: Authenticate) -> Starlette:
+    """`store` must be open while requests arrive. `app.state.logins` is its `Logins`."""
+    viewer = _Viewer(store, Logins(authenticate))
+    app = Starlette(
+        routes=[
+            Route("/", partial(viewer.page, pages.index)),
+            Route("/session", partial(viewer.page, pages.session)),
+            Route("/message", viewer.message),
+            Route("/live-list", partial(viewer.live, pages.list_changes, _LIST_PAUSE)),
+            Route("/live-session", partial(viewer.live, pages.session_changes, _SESSION_PAUSE)),
+            Route("/login", viewer.log_in, methods=["GET", "POST"]),
+            Route("/logout", viewer.log_out, methods=["POST"]),
+            *(Route(f"/{name}", partial(_asset, name)) for name in _ASSETS),
+        ],
+        exception_handlers={HTTPException: _failure, StoreError: _failure},
+    )
+    app.router.redirect_slashes = False
+    app.state.logins = viewer.logins
+    return app
+
+
+class _Viewer:
+    def __init__(self, store: Store, logins: Logins) -> None:
+        self._store = store
+        self.logins = logins
+
+    async def page(self, render: Callable[[Visit], str], request: Request) -> Response:
+        return HTMLResponse(await self._read(request, render), headers=HEADERS)
+
+    async def message(self, request: Request) -> Response:
+        return RedirectResponse(await self._read(request, pages.message), 303, HEADERS)
+
+    async def live(self, refresh: Refresh, pause: float, request: Request) -> Response:
+        resumed = request.headers.get("last-event-id", "")
+        seen = int(resumed) if re.fullmatch("[0-9]{1,10}", resumed) else None
+        first = await self._read(request, partial(refresh, seen))
+        headers = HEADERS | {"X-Accel-Buffering": "no"}
+        events = self._events(request, refresh, pause, first) if request.method == "GET" else ()
+        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+    async def log_in(self, request: Request) -> Response:
+        if request.method != "POST":
+            return _login_page("./", 200)
+        form = await _form(request)
+        back = form["next"] if _OWN_PAGE.fullmatch(form.get("next", "")) else "./"
+        response = RedirectResponse(back, 303, HEADERS)
+        if await self.logins.log_in(request, response, form.get("token", "").strip()):
+            return response
+        return _login_page(back, 401, refused=True)
+
+    async def log_out(self, request: Request) -> Response:
+        await _form(request)
+        response = RedirectResponse("./", 303, HEADERS)
+        self.logins.log_out(request, response)
+        return response
+
+    async def _read(self, request: Request, read: Callable[[Visit], T]) -> T:
+        """The only way to the database, so that nothing is read for an unchecked caller."""
+        if (caller := await self.logins.caller(request)) is None:
+            raise HTTPException(401)
+        database, query = self._store.database, request.query_params
+        return await self._store.reading(lambda conn: read(Visit(database, conn, caller, query)))
+
+    async def _events(
+        self, request: Request, refresh: Refresh, pause: float, changes: Changes
+    ) -> AsyncIterator[bytes]:
+        """Ends without a word once access is gone: the browser then asks again, and is told."""
+        yield b"retry: 1000\n\n"
+        sent, last_sent, took = set[str](), monotonic(), 0.0
+        with self._store.watcher.subscribe(own_writes=True) as writes:
+            while True:
+                fresh = [*changes.items, *(html for html in changes.fixtures if html not in sent)]
+                if fresh or monotonic() - last_sent > _KEEP_ALIVE:
+                    yield b"id: %d\ndata: %b\n\n" % (changes.seen, dumps("".join(fresh)))
+                    sent, last_sent = set(changes.fixtures) or sent, monotonic()
+                # Watching must leave most of the process to the agents that it hosts.
+                await anyio.sleep(max(pause, 4 * took))
+                started = monotonic()
+                while (left := started + _RECHECK - monotonic()) > 0:
+                    written = await writes.wait(left)
+                    if written is None or changes.session is None or changes.session in written:
+                        break
+                started = monotonic()
+                try:
+                    changes = await self._read(request, partial(refresh, changes.seen))
+                except (HTTPException, StoreError):
+                    return
+                took = monotonic() - started
+
+
+async def _asset(name: str, request: Request) -> Response:
+    return Response(asset(name), headers=HEADERS, media_type=_ASSETS[name])
+
+
+async def _form(request: Request) -> dict[str, str]:
+    if request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+        raise HTTPException(403, "Another site may not log you in or out.")
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > _MAX_FORM:
+            raise HTTPException(413, "That is too long to be a token.")
+    return dict(parse_qsl(body.decode(errors="replace")))
+
+
+def _login_page(back: str, status: int, refused: bool = False) -> Response:
+    page = templates.get_template("login.html").render(caller=None, back=back, refused=refused)
+    return HTMLResponse(page, status, HEADERS | {"WWW-Authenticate": "Bearer"})
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        logger.error("The viewer could not read the database: %s", error)
+        error = HTTPException(503, "The database could not be read. The host's log says why.")
+    if error.status_code == 401:
+        query = quote(request.scope["query_string"], safe="%&=+")
+        return _login_page(f"./{request.scope['path'].rpartition('/')[2]}?{query}".rstrip("?"), 401)
+    page = templates.get_template("error.html").render(caller=None, error=error)
+    return HTMLResponse(page, error.status_code, HEADERS | dict(error.headers or {}))

@@ -1,0 +1,112 @@
+"""Stored text as HTML. Nothing here lets it add a tag or an attribute, or load anything."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
+
+from markdown_it import MarkdownIt
+from markdown_it.renderer import RendererHTML
+from markdown_it.token import Token
+from markupsafe import Markup, escape
+
+from acp_host.audit.cards import Part
+from acp_host.audit.markdown import MAX_PARSED, SAFE_LINK
+from acp_host.audit.wording import visible
+
+_HUNK: Final = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
+_FILE_HEADERS: Final = ("diff --git ", "index ", "--- ", "+++ ")
+_MEDIA_TYPE: Final = re.compile(r"image/(png|jpeg|gif|webp|avif)|audio/[a-z0-9.+-]+")
+_BASE64: Final = re.compile(r"[A-Za-z0-9+/=\r\n]+")
+
+
+class _Renderer(RendererHTML):
+    """markdown-it calls the method that is named for each type of token."""
+
+    def link_open(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
+        return _link(tokens[index].attrs["href"])
+
+    def image(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
+        token = tokens[index]
+        return f'<span class="unloaded">Image: {escape(token.content)} ' + (
+            f"{_link(token.attrs['src'])}{escape(token.attrs['src'])}</a></span>"
+        )
+
+    def heading_open(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
+        # Below the page's own headings, so that a message cannot pose as a turn.
+        return f'<h4 class="{tokens[index].tag}">'
+
+    def heading_close(self, *_: Any) -> str:
+        return "</h4>\n"
+
+    def td_open(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
+        # The policy forbids style attributes.
+        alignment = str(tokens[index].attrs.get("style", "")).removeprefix("text-align:")
+        return f'<{tokens[index].tag} class="{alignment}">'
+
+    th_open = td_open
+
+
+def _link(address: object) -> str:
+    href = f' href="{escape(address)}" rel="noopener noreferrer nofollow"'
+    return f'<a{href if SAFE_LINK.match(str(address)) else ""} title="{escape(address)}">'
+
+
+# Without "reference", link definitions stay in sight, like everything else that was said.
+_MARKDOWN: Final = MarkdownIt(
+    "js-default", {"html": False, "breaks": True, "maxNesting": 40}, renderer_cls=_Renderer
+).disable("reference")
+
+
+def prose(text: str) -> Markup:
+    text = visible(text)
+    if len(text) <= MAX_PARSED:
+        tokens = _MARKDOWN.parse(text)
+        # The parser drops whatever is nested deeper than its limit.
+        if all(token.level < _MARKDOWN.options["maxNesting"] - 2 for token in tokens):
+            return Markup(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {}))
+    return Markup("<pre>{}</pre>").format(text)
+
+
+def media_address(part: Part) -> str | None:
+    """A `data:` address, for the types that cannot hold a script."""
+    usable = _MEDIA_TYPE.fullmatch(part.label) and _BASE64.fullmatch(part.text)
+    return f"data:{part.label};base64,{''.join(part.text.split())}" if usable else None
+
+
+class DiffLine(NamedTuple):
+    kind: str  # added, removed, same, hunk or note
+    old: int | str
+    new: int | str
+    text: str
+
+
+def diff_lines(patch: str) -> Iterator[DiffLine]:
+    """A patch's lines with their numbers. One file's header is left out: its path is shown."""
+    old = new = old_left = new_left = 0
+    in_header = patch.startswith(_FILE_HEADERS) and "\ndiff --git " not in patch
+    for line in patch.replace("\r\n", "\n").removesuffix("\n").split("\n"):
+        in_header = in_header and line.startswith(_FILE_HEADERS)
+        if in_header:
+            continue
+        if hunk := _HUNK.match(line):
+            old, old_left, new, new_left = (int(number or 1) for number in hunk.groups())
+            yield DiffLine("hunk", "", "", line)
+        elif line.startswith("+") and new_left > 0:
+            yield DiffLine("added", "", new, line)
+            new, new_left = new + 1, new_left - 1
+        elif line.startswith("-") and old_left > 0:
+            yield DiffLine("removed", old, "", line)
+            old, old_left = old + 1, old_left - 1
+        elif line[:1] in ("", " ") and old_left > 0:
+            yield DiffLine("same", old, new, line)
+            old, new, old_left, new_left = old + 1, new + 1, old_left - 1, new_left - 1
+        else:
+            yield DiffLine("note", "", "", line)
+
+
+def highlighted(text: str, matches: Sequence[tuple[int, int]]) -> Markup:
+    pieces, done = [], 0
+    for start, end in matches:
+        pieces += [visible(text[done:start]), Markup("<mark>%s</mark>") % visible(text[start:end])]
+        done = end
+    return Markup().join([*pieces, visible(text[done:])])
