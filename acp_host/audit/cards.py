@@ -95,7 +95,7 @@ def _message(update: Json) -> Description:
 
 
 def _tool_call(call: Json) -> Description:
-    parts = _data("Input", call.get("rawInput"))
+    parts = _arguments(call.get("rawInput"))
     content = objects(call.get("content"))
     if not any(item.get("type") == "diff" for item in content):
         for place in objects(call.get("locations")):
@@ -108,6 +108,14 @@ def _tool_call(call: Json) -> Description:
     kind = _text(call.get("kind") or "other")
     label = {"other": "Tool", "execute": "Run"}.get(kind, kind.replace("_", " ").capitalize())
     return label, tool_title(call), _text(call.get("status") or "pending"), parts
+
+
+def _arguments(given: Any) -> list[Part]:
+    """Each on its own, since JSON would escape the quotes and newlines of a command."""
+    if not isinstance(given, dict):
+        return _data("Input", given)
+    texts = {name: "null" if value is None else _text(value) for name, value in given.items()}
+    return [Part("code" if "\n" in text else "line", text, name) for name, text in texts.items()]
 
 
 def _tool_content(item: Json) -> Iterator[Part]:

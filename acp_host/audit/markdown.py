@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Final
 
 from markdown_it import MarkdownIt
@@ -77,6 +78,8 @@ def _card(card: Card) -> Iterator[str]:
         yield f"\n**{_inline(outcome)}**{by}{took}\n"
     in_list = False
     for part in card.parts:
+        if part.form == "line" and "\n" in part.text:
+            part = replace(part, form="code")
         listed = part.form in ("line", "step", "media")
         yield ("" if listed and in_list else "\n") + _part(part)
         in_list = listed
@@ -97,7 +100,7 @@ def _part(part: Part) -> str:
             return f"- [{'x' if done else ' '}] {_inline(part.text + status)}\n"
         case "media":
             return f"- Attached: {_inline(part.label)}, {len(part.text) * 3 // 4:,} bytes\n"
-    return f"- {_inline(part.label)}: {_inline(part.text)}\n"
+    return f"- {_inline(part.label)}: {_code_span(visible(part.text))}\n"
 
 
 def _prose(text: str) -> str:
@@ -129,9 +132,18 @@ def _is_active(token: Token) -> bool:
 
 
 def _fenced(text: str, language: str = "") -> str:
-    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
+    fence = _longer_backticks(text).ljust(3, "`")
     lines = text.removesuffix("\n")
     return f"{fence}{language}\n{lines}\n{fence}\n"
+
+
+def _code_span(text: str) -> str:
+    ticks, pad = _longer_backticks(text), " " * ("`" in text or text != text.strip())
+    return text and f"{ticks}{pad}{text}{pad}{ticks}"
+
+
+def _longer_backticks(text: str) -> str:
+    return "`" + max(re.findall("`+", text), default="")
 
 
 def _inline(text: object) -> str:

@@ -11,9 +11,11 @@ from acp_host.store.errors import StoreError
 
 # Command -> the module of this package that defines it.
 _COMMANDS: Final = {
+    "chat": "chat",
     "list": "listing",
     "show": "show",
     "search": "search",
+    "view": "view",
     "stdio": "stdio",
     "serve": "serve",
     "token": "token",

@@ -18,8 +18,9 @@ from starlette.routing import Route
 from acp_host.codec import dumps
 from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
+from acp_host.transports.guard import Authenticate
 from acp_host.viewer import pages
-from acp_host.viewer.login import Authenticate, Logins
+from acp_host.viewer.login import Logins
 from acp_host.viewer.pages import Changes, Visit
 from acp_host.viewer.rendering import asset, templates
 

@@ -4,7 +4,6 @@ Browsers send a cookie to every port of its host, and a token would also let its
 """
 
 import secrets
-from collections.abc import Awaitable, Callable
 from typing import Final
 from urllib.parse import quote
 
@@ -12,8 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from acp_host.host.caller import Caller
-
-Authenticate = Callable[[str], Awaitable[Caller | None]]
+from acp_host.transports.guard import Authenticate, bearer_token
 
 _TICKETS_PER_TOKEN: Final = 32
 
@@ -31,11 +29,7 @@ class Logins:
 
     async def caller(self, request: Request) -> Caller | None:
         """Asks about the token every time, so that revoking one takes effect at once."""
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            token: str | None = bearer.strip()
-        else:
-            token = self._tokens.get(request.cookies.get(_cookie(request), ""))
+        token = bearer_token(request) or self._tokens.get(_ticket(request))
         return await self._authenticate(token) if token else None
 
     def invite(self, token: str) -> str:
@@ -47,7 +41,7 @@ class Logins:
         token = self._invitations.pop(token, token)
         if not token or await self._authenticate(token) is None:
             return False
-        self._tokens.pop(request.cookies.get(_cookie(request), ""), None)
+        self._tokens.pop(_ticket(request), None)
         self._tokens[ticket := secrets.token_urlsafe(32)] = token
         for old in [t for t, held in self._tokens.items() if held == token][:-_TICKETS_PER_TOKEN]:
             del self._tokens[old]
@@ -55,8 +49,12 @@ class Logins:
         return True
 
     def log_out(self, request: Request, response: Response) -> None:
-        self._tokens.pop(request.cookies.get(_cookie(request), ""), None)
+        self._tokens.pop(_ticket(request), None)
         _set_cookie(request, response, "")
+
+
+def _ticket(request: Request) -> str:
+    return request.cookies.get(_cookie(request), "")
 
 
 def _cookie(request: Request) -> str:
