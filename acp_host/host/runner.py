@@ -109,7 +109,9 @@ class Runner:
 
     def _take(self, held: Event, sender_is_running: bool) -> None:
         prompt = held.update
-        if not sender_is_running and time() - held.at / 1000 > self._host.unattended:
+        stale = not sender_is_running and time() - held.at / 1000 > self._host.unattended
+        # An imported prompt has run, or may yet run, where it came from.
+        if stale or held.seq <= self.journal.tip.imported:
             self.drop([prompt["promptId"]], "expired", None)
             text = text_of(prompt["prompt"])
             closing.tell(self.journal, f"This prompt waited too long, and was not run:\n\n{text}")

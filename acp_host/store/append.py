@@ -29,12 +29,14 @@ class Tip:
         chain: bytes = GENESIS,
         epoch: int = 0,
         holder: str | None = None,
+        imported: int = 0,
     ) -> None:
         self.session_id = session_id
         self.key = key  # 0 until the first append creates the session
         self.chain = chain
         self.epoch = epoch
         self.holder = holder
+        self.imported = imported  # the last event that came from an export
         self.encoder = LogEncoder()
         self.projector = Projector(state or State(), chain)
 

@@ -19,18 +19,19 @@ from acp_host.store.tables import turns
 
 def write_entries(database: Database, conn: Connection, tip: Tip, entries: Iterable[Entry]) -> None:
     """Append entries that are already numbered, in bounded batches."""
-    for batch in _batches(entries):
+    for batch in batches(entries):
         if append(database, conn, [Batch(tip, batch)]):
             raise ConflictError(f"Session {tip.session_id} exists already, or has changed")
 
 
-def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+def batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     batch: list[Entry] = []
     size = 0
     for entry in entries:
         batch.append(entry)
         size += sum(map(len, entry.texts)) if isinstance(entry, Run) else len(entry.raw)
-        if size > PAGE_BYTES or entry.last_seq - batch[0].seq > 4 * PAGE_ROWS:
+        many = len(batch) >= PAGE_ROWS // 4 or entry.last_seq - batch[0].seq > 4 * PAGE_ROWS
+        if many or size > PAGE_BYTES:
             yield batch
             batch, size = [], 0
     if batch:

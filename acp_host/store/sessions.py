@@ -25,7 +25,7 @@ Archived = Literal["exclude", "include", "only"]
 _CURSOR: Final = re.compile(r"(\d{1,15})\.(\d{1,10})", re.ASCII)
 _TIP = Statement(
     select(
-        *sessions.c["key", "head", "chain", "epoch", "holder", "updated_at"],
+        *sessions.c["key", "head", "chain", "epoch", "holder", "imported", "updated_at"],
         states.c.body,
     )
     .outerjoin(states, states.c.session == sessions.c.key)
@@ -77,12 +77,12 @@ def load_tip(conn: Connection, session_id: str) -> Tip:
     rows = _TIP.run(conn, session_id=tables.storable(session_id)).fetchall()
     if not rows:
         raise UnknownSessionError(session_id)
-    key, head, chain, epoch, holder, updated_at, body = rows[0]
+    key, head, chain, epoch, holder, imported, updated_at, body = rows[0]
     last = LogReader(key, head - 1).page(conn, head)
     if body is None or not last:
         raise StoreError(f"Session {session_id} is damaged; run `acp-host verify`")
     state = State(**loads(body) | {"head": head, "at": last[0].at, "updated_at": updated_at})
-    return Tip(session_id, key, state, chain, epoch, holder)
+    return Tip(session_id, key, state, chain, epoch, holder, imported or 0)
 
 
 def list_page(

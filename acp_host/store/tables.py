@@ -29,6 +29,7 @@ Key = BigInteger().with_variant(Integer(), "sqlite")
 # Literal, because SQLite uses a partial index only for a query that repeats its condition.
 IS_OPEN: Final = text("open")
 IS_UNFINISHED: Final = text("status NOT IN ('completed', 'failed', 'cancelled')")
+_HAS_MESSAGE: Final = text("message_id IS NOT NULL")
 
 metadata = MetaData()
 
@@ -52,6 +53,7 @@ sessions = Table(
     # The host that may append, and a number that changes whenever that does.
     Column("holder", Text),
     Column("epoch", BigInteger, nullable=False),
+    Column("imported", BigInteger),  # the last event that came from an export
     # The rest is projected.
     Column("busy", Boolean, nullable=False),
     Column("owner", Text),
@@ -88,6 +90,10 @@ events = Table(
     Column("message_id", Text),
     Column("actor", Text),
     Column("body", Text),
+    # For the views. "More text" rows, which are most rows, stay out of it.
+    Index(
+        "events_by_message", "message_id", sqlite_where=_HAS_MESSAGE, postgresql_where=_HAS_MESSAGE
+    ),
 )
 
 # Projections.
@@ -206,6 +212,14 @@ inbox = Table(
     Column("command", Text, nullable=False),
     Column("reply", Text),
     sqlite_autoincrement=True,
+)
+
+# Keys whose rows have no session: an import that is under way, or an erasure.
+detached = Table(
+    "detached",
+    metadata,
+    Column("session", Key, primary_key=True, autoincrement=False),
+    Column("worker", Text, nullable=False),  # holds a lock, as a host does
 )
 
 # Records that outlive sessions.

@@ -68,6 +68,20 @@ def create_tables() -> None:
         sa.Column("body", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("key"),
     )
+    op.create_index(
+        "events_by_message",
+        "events",
+        ["message_id"],
+        unique=False,
+        sqlite_where=sa.text("message_id IS NOT NULL"),
+        postgresql_where=sa.text("message_id IS NOT NULL"),
+    )
+    op.create_table(
+        "detached",
+        sa.Column("session", Key, autoincrement=False, nullable=False),
+        sa.Column("worker", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("session"),
+    )
     op.create_table(
         "hosts",
         sa.Column("id", sa.Text(), nullable=False),
@@ -127,6 +141,7 @@ def create_tables() -> None:
         sa.Column("chain", sa.LargeBinary(), nullable=False),
         sa.Column("holder", sa.Text(), nullable=True),
         sa.Column("epoch", sa.BigInteger(), nullable=False),
+        sa.Column("imported", sa.BigInteger(), nullable=True),
         sa.Column("busy", sa.Boolean(), nullable=False),
         sa.Column("owner", sa.Text(), nullable=True),
         sa.Column("cwd", sa.Text(), nullable=False),
