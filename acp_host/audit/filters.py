@@ -1,0 +1,260 @@
+"""Narrowing sessions, transcripts, events and search by directory, time, actor, turn or message."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Final
+
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select, true, union
+
+from acp_host.audit import transcript
+from acp_host.audit.search import Hit, search
+from acp_host.audit.transcript import Ask, Item, TurnEnd, TurnInfo, TurnStart
+from acp_host.codec import well_formed
+from acp_host.conversation.events import Entry
+from acp_host.conversation.fold import Entity, key_of
+from acp_host.store.database import Database
+from acp_host.store.log import LogReader
+from acp_host.store.sessions import Archived, SessionInfo, list_page
+from acp_host.store.tables import MAX_SEQ, entities, permissions, sessions, storable, turns
+
+Condition = ColumnElement[bool]
+
+_PAGE: Final = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """Every field that is given must match."""
+
+    cwd: str | None = None  # this directory, or one inside it
+    since: datetime | None = None
+    until: datetime | None = None  # not included
+    actor: str | None = None  # whose prompt began the turn, or who decided or acted
+    turns: range | None = None
+    message_id: str | None = None  # a message's or tool call's; a prompt's brings its turn
+
+    def keeps(self, turn: TurnInfo | None, at: int, actor: str | None, *ids: str | None) -> bool:
+        """Whether something in a session matches, given the turn that it belongs to."""
+        return (
+            (self.since is None or at >= _millis(self.since))
+            and (self.until is None or at < _millis(self.until))
+            and (self.turns is None or (turn is not None and turn.turn in self.turns))
+            and (self.actor is None or self.actor in (actor, turn and turn.actor))
+            and (self.message_id is None or self.message_id in (*ids, turn and turn.message_id))
+        )
+
+    def covers(self, cwd: str) -> bool:
+        return self.cwd is None or any(
+            (cwd + os.sep).startswith(prefix) for prefix in _prefixes(self.cwd)
+        )
+
+
+class Turns:
+    """Looks up one session's turns, cheaply if they are asked for in order."""
+
+    def __init__(self, conn: Connection, session: int) -> None:
+        self._conn = conn
+        self._session = session
+        self._current: TurnInfo | None = None
+        self._later: Iterator[TurnInfo] = iter(())
+
+    def get(self, number: int | None) -> TurnInfo | None:
+        if number is None:
+            return None
+        if self._current is None or self._current.turn != number:
+            self._current = next(self._later, None)
+            if self._current is None or self._current.turn != number:
+                self._later = transcript.turn_infos(self._conn, self._session, MAX_SEQ, number)
+                self._current = next(self._later, None)
+        return self._current
+
+
+def find_sessions(
+    conn: Connection, wanted: Filter, *, deleted: bool = False, archived: Archived = "exclude"
+) -> Iterator[SessionInfo]:
+    """The sessions in which something matches, most recently active first."""
+    conditions, cursor = list(_session_conditions(wanted)), None
+    while True:
+        page = list_page(
+            conn, *conditions, deleted=deleted, archived=archived, cursor=cursor, limit=_PAGE
+        )
+        yield from page.sessions
+        if (cursor := page.next_cursor) is None:
+            return
+
+
+def find_items(conn: Connection, session: int, seq: int, wanted: Filter) -> Iterator[Item]:
+    """The matching items as they stood at `seq`, between the start and end of their turns."""
+    after, until = _span(conn, session, wanted)
+    found = transcript.walk(conn, session, seq, after=after, until=until)
+    return found if wanted == Filter(wanted.cwd) else _narrowed(found, wanted)
+
+
+def find_entries(
+    conn: Connection, session: int, after: int, until: int, wanted: Filter
+) -> Iterator[Entry]:
+    """The matching entries of the log that follow `after`, up to and including `until`."""
+    first, last = _span(conn, session, wanted, of_events=True)
+    entries = LogReader(session, max(after, first)).entries(conn, min(until, last))
+    if wanted == Filter(wanted.cwd):
+        return entries
+    known = Turns(conn, session)
+
+    def matches(entry: Entry) -> bool:
+        key = key_of(entry)
+        ids = entry.message_id, key[2] if key else None
+        return wanted.keeps(known.get(entry.turn), entry.at, entry.actor, *ids)
+
+    return filter(matches, entries)
+
+
+def find_text(
+    database: Database,
+    conn: Connection,
+    text: str,
+    wanted: Filter,
+    *,
+    session_id: str | None = None,
+    deleted: bool = False,
+    limit: int,
+) -> list[Hit]:
+    def matches(hit: Hit) -> bool:
+        if not wanted.covers(hit.cwd):
+            return False
+        key = select(sessions.c.key).where(sessions.c.session_id == hit.session_id)
+        turn = Turns(conn, conn.scalar(key) or 0).get(hit.turn) if by_turn else None
+        return wanted.keeps(turn, _millis(hit.time), None, hit.id)
+
+    by_turn = (wanted.actor, wanted.turns, wanted.message_id) != (None, None, None)
+    asked = limit
+    while True:
+        hits = search(
+            database,
+            conn,
+            text,
+            session_id=session_id,
+            deleted=deleted,
+            since=wanted.since,
+            until=wanted.until,
+            limit=asked,
+        )
+        kept = list(filter(matches, hits))
+        if len(kept) >= limit or len(hits) < asked:
+            return kept[:limit]
+        asked *= 8
+
+
+def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
+    start: TurnStart | None = None
+    begun = False
+    for item in items:
+        if isinstance(item, TurnStart):
+            start, begun = item, False
+        elif isinstance(item, TurnEnd):
+            if begun:
+                yield item
+            start, begun = None, False
+        else:
+            if isinstance(item, Entity):
+                actor, item_id = None, item.id
+            else:
+                actor, item_id = item.decided_by if isinstance(item, Ask) else item.actor, None
+                if isinstance(item, Ask):
+                    item_id = _tool_call_id(item)
+            turn = start.info if start and start.info.turn == item.turn else None
+            if wanted.keeps(turn, item.at, actor, item_id):
+                if start and turn and not begun:
+                    begun = True
+                    yield start
+                yield item
+
+
+def _tool_call_id(ask: Ask) -> str | None:
+    subject = ask.params.get("subject")
+    holder = subject.get("toolCall", subject) if isinstance(subject, dict) else None
+    return holder.get("toolCallId") if isinstance(holder, dict) else None
+
+
+def _span(
+    conn: Connection, session: int, wanted: Filter, of_events: bool = False
+) -> tuple[int, int]:
+    """Sequence numbers that every match follows, and that none is past. They part no turn."""
+    numbers = wanted.turns
+    if wanted.message_id is not None and not numbers:
+        given = _stored(wanted.message_id)
+        homes = union(
+            select(entities.c.turn).where(entities.c.session == session, entities.c.id == given),
+            select(turns.c.turn).where(turns.c.session == session, turns.c.message_id == given),
+        )
+        found = conn.scalars(homes).all()
+        if found and None not in found:
+            # A tool call in the background has events in later turns too.
+            numbers = range(min(found), 2**31 - 1 if of_events else max(found) + 1)
+    if not numbers:
+        return 0, MAX_SEQ
+    first, beyond = (
+        next(transcript.turn_infos(conn, session, MAX_SEQ, number), None)
+        for number in (numbers.start, numbers.stop)
+    )
+    if first is None:
+        return 0, 0
+    return first.first_seq - 1, beyond.first_seq - 1 if beyond else MAX_SEQ
+
+
+def _session_conditions(wanted: Filter) -> Iterator[Condition]:
+    if wanted.cwd is not None:
+        directory = sessions.c.cwd + os.sep
+        # Not LIKE, which ignores letter case in SQLite.
+        yield or_(*(func.substr(directory, 1, len(p)) == p for p in _prefixes(wanted.cwd)))
+    if wanted.message_id is not None:
+        given = _stored(wanted.message_id)
+        of_entity = select(entities.c.session).where(entities.c.id == given)
+        of_turn = select(turns.c.session).where(turns.c.message_id == given)
+        yield sessions.c.key.in_(union(of_entity, of_turn))
+    if (wanted.since, wanted.until, wanted.actor, wanted.turns) == (None, None, None, None):
+        return
+
+    def happened(actor: Any, first: Any, last: Any, turn: Any = None) -> Condition:
+        conditions: list[Condition] = []
+        if wanted.actor is not None:
+            conditions.append(actor == _stored(wanted.actor))
+        if wanted.since is not None:
+            conditions.append(last >= _millis(wanted.since))
+        if wanted.until is not None:
+            conditions.append(first < _millis(wanted.until))
+        if wanted.turns is not None:
+            conditions.append(turn.between(wanted.turns.start, wanted.turns.stop - 1))
+        return and_(true(), *conditions)
+
+    ended_at = func.coalesce(turns.c.ended_at, sessions.c.updated_at)
+    decided_at = permissions.c.decided_at
+    ways: list[Condition] = [
+        exists().where(
+            turns.c.session == sessions.c.key,
+            happened(turns.c.actor, turns.c.started_at, ended_at, turns.c.turn),
+        ),
+        exists().where(
+            permissions.c.session == sessions.c.key,
+            happened(permissions.c.decided_by, decided_at, decided_at, permissions.c.turn),
+        ),
+    ]
+    if wanted.turns is None:
+        moments = sessions.c.created_at, sessions.c.updated_at
+        ways += [happened(sessions.c.owner, moment, moment) for moment in moments]
+    yield or_(*ways)
+
+
+def _prefixes(directory: str) -> set[str]:
+    """A client may have named the directory by its real path, or through a link."""
+    path = os.path.expanduser(directory)
+    return {_stored(os.path.join(p, "")) for p in (os.path.abspath(path), os.path.realpath(path))}
+
+
+def _stored(text: str) -> str:
+    return storable(well_formed(text))
+
+
+def _millis(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000)

@@ -1,0 +1,126 @@
+"""The commands that `chat` runs itself. Any other goes to the agent as a prompt."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Final
+
+from acp_host.cli.chat.questions import boolean, pick
+from acp_host.codec import Json
+from acp_host.conversation.config import choices
+
+if TYPE_CHECKING:
+    from acp_host.cli.chat.session import ChatSession
+
+_OWN: Final = {
+    "/help": "Show commands and keys",
+    "/config": "Show the agent's options, or set one: /config NAME VALUE",
+    "/title": "Rename this session: /title TEXT",
+    "/cancel": "Stop the running turn",
+    "/quit": "Leave; the session is kept",
+}
+_KEYS: Final = {
+    "Enter": "Send. While the agent works, the prompt waits for its turn",
+    "Alt-Enter": "Begin a new line",
+    "Up, Down": "Earlier prompts",
+    "Tab": "Complete a command",
+    "Ctrl-C": "Cancel the turn, or clear the line",
+    "Ctrl-D": "Leave",
+}
+
+
+async def run(session: "ChatSession", line: str) -> bool:
+    """Run a line if it is one of our commands. Raises ValueError or RpcError if that fails."""
+    name, _, rest = line.strip().partition(" ")
+    match name.casefold():
+        case "/help":
+            _help(session)
+        case "/config":
+            await _config(session, rest.strip())
+        case "/title":
+            if not rest.strip():
+                raise ValueError("Give the new title: /title TEXT")
+            await session.request("session/set_title", title=rest.strip())
+            session.console.say(f"The title is now {rest.strip()}")
+        case "/cancel":
+            session.cancel()
+        case "/quit" | "/exit":
+            session.leave()
+        case _:
+            return False
+    return True
+
+
+def as_prompt(line: str) -> str:
+    """`//help` sends the agent its own `/help`."""
+    return line[1:] if line.startswith("//") and line.split()[0][1:] in _OWN else line
+
+
+def completions(session: "ChatSession", typed: str) -> Iterator[tuple[str, str]]:
+    if not typed.startswith("/"):
+        return
+    known = _agent_commands(session) | _OWN
+    if " " in typed:
+        known = {
+            f"/config {option['configId']} {value}": title
+            for option in session.config_options
+            for value, title in _values(option).items()
+        }
+    yield from ((text, about) for text, about in known.items() if text.startswith(typed))
+
+
+def _agent_commands(session: "ChatSession") -> dict[str, str]:
+    names = (f"/{command.get('name')}" for command in session.commands)
+    return {
+        f"/{name}" if name in _OWN else name: str(command.get("description") or "")
+        for name, command in zip(names, session.commands, strict=True)
+    }
+
+
+def _help(session: "ChatSession") -> None:
+    sections = {"The agent's commands": _agent_commands(session), "Chat commands": _OWN}
+    if session.console.echoes:
+        sections["Keys"] = _KEYS
+    for heading, rows in sections.items():
+        _table(session, heading, rows)
+
+
+def _table(session: "ChatSession", heading: str, rows: dict[str, str]) -> None:
+    if rows:
+        session.console.renderer.note(heading, "bold")
+        width = max(10, *map(len, rows))
+        for name, about in rows.items():
+            session.console.page.line((f"  {name:{width}}  ", "cyan"), (about, ""))
+
+
+def _values(option: Json) -> dict[str, str]:
+    if option.get("type") == "boolean":
+        return {"on": "", "off": ""}
+    return {str(each.get("value")): str(each.get("name")) for each in choices(option)}
+
+
+def _current(option: Json) -> str:
+    value = option.get("currentValue")
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
+async def _config(session: "ChatSession", arguments: str) -> None:
+    options = {option["configId"]: option for option in session.config_options}
+    if not options:
+        if arguments:
+            raise ValueError("This agent has no options.")
+        session.console.say("This agent has no options.")
+        return
+    name, _, typed = arguments.replace("=", " ", 1 if " " not in arguments else 0).partition(" ")
+    if name:
+        name = pick(name, {key: str(option.get("name")) for key, option in options.items()})
+        options = {name: options[name]}
+    if not typed:
+        rows = {
+            key: "  ".join(f"[{v}]" if v == _current(option) else v for v in _values(option))
+            for key, option in options.items()
+        }
+        _table(session, "Options; set one with /config NAME VALUE", rows)
+        return
+    is_boolean = options[name].get("type") == "boolean"
+    value = boolean(typed) if is_boolean else pick(typed, _values(options[name]))
+    await session.configure(name, value)
+    session.console.say(f"{name} is now {_current({'currentValue': value})}")

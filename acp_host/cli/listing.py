@@ -1,0 +1,88 @@
+"""`acp-host list`."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+import click
+
+from acp_host.cli.options import option
+from acp_host.cli.page import is_screen, standard_page
+from acp_host.cli.reading import make_filter, reading, reading_options, record
+from acp_host.cli.terminal import safe_line, write_json_array
+from acp_host.cli.times import local_time
+
+if TYPE_CHECKING:
+    from acp_host.store.sessions import SessionInfo
+
+_HEADINGS: Final = ("SESSION", "UPDATED", "TURNS", "DIRECTORY", "TITLE")
+_STYLES: Final = ("cyan", "dim", "", "dim", "")
+_MEASURED_ROWS: Final = 200
+_SHORTEST_DIRECTORY: Final = 10
+_SHORTEST_TITLE: Final = 16
+
+
+@click.command("list")
+@reading_options
+@option("--archived", is_flag=True, help="Include archived sessions.")
+@option("--deleted", is_flag=True, help="Include deleted sessions.")
+@option("--limit", type=click.IntRange(1, 2**31), metavar="N", help="At most this many sessions.")
+def list_sessions(
+    db: str | None, as_json: bool, archived: bool, deleted: bool, limit: int | None, **given: Any
+) -> None:
+    """List sessions, most recently active first."""
+    from acp_host.audit.filters import find_sessions
+
+    wanted = make_filter(**given)
+    with reading(db) as (_, conn):
+        found = find_sessions(conn, wanted, deleted=deleted, archived="include")
+        # A session that was archived and then deleted is one of the deleted.
+        shown = (info for info in found if archived or not info.archived_at or info.deleted_at)
+        if as_json:
+            write_json_array(map(record, islice(shown, limit)))
+            sys.stdout.buffer.write(b"\n")
+        elif not _print_table(map(_cells, islice(shown, limit))):
+            narrowed = any(value is not None for value in given.values())
+            click.echo("No session matches." if narrowed else "No sessions to list.", err=True)
+
+
+def session_marks(info: "SessionInfo") -> list[str]:
+    marks = {"deleted": info.deleted_at, "archived": info.archived_at, "busy": info.busy}
+    return [name for name, holds in marks.items() if holds]
+
+
+def _cells(info: "SessionInfo") -> list[str]:
+    title = "".join(f"[{mark}] " for mark in session_marks(info)) + (info.title or "(untitled)")
+    directory = Path(info.cwd)
+    if is_screen() and directory.is_relative_to(Path.home()):
+        directory = "~" / directory.relative_to(Path.home())
+    values = info.session_id, local_time(info.updated_at), info.turns, directory, title
+    return list(map(safe_line, values))
+
+
+def _print_table(rows: Iterator[list[str]]) -> bool:
+    """The first rows set the columns, so that the rest need not be held."""
+    from rich.cells import cell_len, set_cell_size
+
+    first = list(islice(rows, _MEASURED_ROWS))
+    if not first:
+        return False
+    widths = [max(map(cell_len, column)) for column in zip(_HEADINGS, *first, strict=True)]
+    if fitted := is_screen():
+        room = shutil.get_terminal_size().columns - sum(widths[:3]) - 2 * 4
+        widths[3] = min(widths[3], max(_SHORTEST_DIRECTORY, room // 3, room - widths[4]))
+        widths[4] = max(_SHORTEST_TITLE, room - widths[3])
+    page = standard_page()
+    for number, row in enumerate(chain([list(_HEADINGS)], first, rows)):
+        if fitted and cell_len(row[3]) > widths[3]:
+            row[3] = "…" + set_cell_size(row[3][::-1], widths[3] - 1)[::-1]
+        if fitted and cell_len(row[4]) > widths[4]:
+            row[4] = set_cell_size(row[4], widths[4] - 1) + "…"
+        row[2] = row[2].rjust(widths[2])
+        for column in range(4):
+            row[column] += " " * max(2, widths[column] + 2 - cell_len(row[column]))
+        page.line(*zip(row, _STYLES if number else ["bold"] * len(row), strict=True))
+    return True
