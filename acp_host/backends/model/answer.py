@@ -1,0 +1,163 @@
+"""One turn: the context from the log, a run of the agent, and a stop reason."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, Final
+
+from pydantic_ai import Agent, UsageLimits
+from pydantic_ai import exceptions as ai
+from pydantic_ai.capabilities import ReinjectSystemPrompt
+from pydantic_ai.messages import ModelMessage, UserPromptPart
+from pydantic_ai.toolsets import FunctionToolset
+from pydantic_ai.usage import RunUsage
+from pydantic_core import to_json
+
+from acp_host.backends.model import compaction, content, context, failures
+from acp_host.backends.model.backend import Choice, ModelBackend, Resources
+from acp_host.backends.model.observer import NearlyFullError, Observer, StoppedError
+from acp_host.backends.model.tool_calls import ToolCalls
+from acp_host.conversation.events import text_block
+from acp_host.conversation.fold import Entity
+from acp_host.host.turn import EndedError, Turn
+from acp_host.store.errors import StoreError
+from acp_host.store.journal import new_id
+
+if TYPE_CHECKING:
+    from acp_host.backends.model.mcp_servers import McpServer
+
+_START_NOTE: Final = "model/start"  # the sequence number before which all is summarised
+_INSTRUCTIONS: Final = "You are a helpful assistant in the user's editor. Answer in Markdown."
+# How servers answer an image that their model cannot take. llama.cpp says 500.
+_MEDIA_STATUSES: Final = (400, 413, 415, 422, 500)
+_PLAIN_AGENT: Final[Agent[Any, str]] = Agent(name="model", retries=3)
+
+
+class Answer:
+    def __init__(
+        self, backend: ModelBackend, turn: Turn, choice: Choice, servers: list["McpServer"]
+    ) -> None:
+        self._backend = backend
+        self._turn = turn
+        self._choice = choice
+        self._servers = servers
+        self._resources: Resources = turn.session.resource
+        calls = ToolCalls(turn, backend.trusted_tools, self._resources.secrets)
+        self._observer = Observer(turn, calls, self._resources.secrets, choice.window)
+        self._usage = RunUsage()
+        self._model_key = str(turn.config.get("model"))
+
+    async def run(self) -> str | None:
+        try:
+            await self._converse()
+        except StoppedError as stop:
+            return str(stop)
+        except ai.ContentFilterError:
+            return "refusal"
+        except ai.OutputTokenLimitExceeded:
+            return "max_tokens"
+        except ai.UsageLimitExceeded:
+            return "max_turn_requests"
+        except (StoreError, EndedError):
+            raise
+        except Exception as error:
+            name = self._observer.model.model_name if self._observer.model else "The model"
+            secrets = self._resources.secrets
+            raise failures.explain(error, name, self._choice.endpoint, secrets) from None
+        return None
+
+    async def _converse(self) -> None:
+        turn, observer = self._turn, self._observer
+        for item in content.to_model(turn.blocks):
+            if isinstance(item, content.LeftOut):
+                await turn.tell(item[1:-1])
+        listed = await asyncio.gather(*(server.tools(turn) for server in self._servers))
+        toolset = FunctionToolset[Any](list({t.name: t for ts in listed for t in ts}.values()))
+        refusals = self._resources.media_refused_until
+        media_after = refusals.get(self._model_key, 0)
+        # Each attempt starts from the log, which has all that the one before it did.
+        while True:
+            entities = await self._context()
+            try:
+                await self._attempt(context.rebuild(entities, media_after), toolset)
+                break
+            except (NearlyFullError, ai.ModelContextWindowExceededError):
+                if observer.just_compacted or not await self._compact():
+                    raise
+            except (ai.ModelHTTPError, ai.ModelFeatureUnsupportedError) as error:
+                # One picture that a model cannot take must not fail every later prompt.
+                entities = await self._context()
+                earlier = [e for e in entities if e.turn != turn.number]
+                about_media = getattr(error, "status_code", 400) in _MEDIA_STATUSES
+                if not (
+                    about_media and compaction.has_media(context.rebuild(earlier, media_after))
+                ):
+                    raise
+                media_after = max(entity.seq for entity in earlier)
+        if media_after != refusals.get(self._model_key, 0):
+            refusals[self._model_key] = media_after
+            await turn.tell("The model refused earlier images or files, so they were left out.")
+
+    async def _context(self) -> list[Entity]:
+        start = await self._turn.recall(_START_NOTE) or 0
+        return context.in_context(await self._turn.session.history(after=start, notes=True))
+
+    async def _attempt(self, messages: list[ModelMessage], toolset: FunctionToolset[Any]) -> None:
+        backend, turn, observer = self._backend, self._turn, self._observer
+        last = messages[-1].parts[-1]
+        prompt = last.content if isinstance(last, UserPromptPart) else None
+        thinking = turn.config.get("thinking", "default")
+        result = await (backend.agent or _PLAIN_AGENT).run(
+            prompt,
+            message_history=messages if prompt is None else messages[:-1],
+            conversation_id=turn.session.id,
+            model=self._choice.model,
+            model_settings={}
+            if thinking == "default"
+            else {"thinking": thinking != "off" and thinking},
+            instructions=self._instructions(),
+            deps=backend.deps(turn) if backend.deps else None,
+            toolsets=[toolset],
+            capabilities=[ReinjectSystemPrompt(), observer],
+            event_stream_handler=observer.relay,
+            usage=self._usage,
+            usage_limits=UsageLimits(request_limit=backend.max_requests),
+            infer_name=False,
+        )
+        output = result.output
+        if output is not None and observer.output_by_tool:
+            turn.end_message()
+            await turn.say(
+                output if isinstance(output, str) else to_json(output, fallback=str).decode()
+            )
+
+    def _instructions(self) -> str:
+        session = self._turn.session
+        given = session.system_prompt or {}
+        own = [f"The working directory is {session.cwd}."]
+        if session.additional_directories:
+            own.append(f"You may also work in {', '.join(session.additional_directories)}.")
+        if self._backend.agent is None:
+            own = [] if given.get("mode") == "override" else [_INSTRUCTIONS, *own]
+        added = content.to_model(given.get("content"), media=False)
+        return "\n\n".join([*own, *map(str, added)])
+
+    async def _compact(self) -> bool:
+        """Summarise the context into the log. False if the prompt is all that there is."""
+        turn, observer = self._turn, self._observer
+        entities = await self._context()
+        prompt = next(e for e in entities if e.type == "user_message" and e.id == turn.message_id)
+        messages = context.rebuild(entities)
+        if len(messages) == 1 or observer.model is None:
+            return False
+        if isinstance(messages[-1].parts[-1], UserPromptPart):
+            messages.pop()  # nothing has been done about it yet, and it stays in the context
+        update = {"sessionUpdate": "compaction_update", "compactionId": new_id("compaction")}
+        await turn.emit(update | {"status": "in_progress"})
+        summary = await compaction.summarise(
+            observer.model, messages, observer.window, observer.account
+        )
+        await turn.emit(update | {"status": "completed", "summary": [text_block(summary)]})
+        await turn.remember(_START_NOTE, prompt.seq - 1)
+        if "compaction" not in turn.session.client.features:
+            await turn.tell("The context was nearly full, so the model goes on from a summary.")
+        observer.just_compacted = True
+        return True

@@ -1,0 +1,180 @@
+"""`ModelBackend`: its settings, and what it keeps while a session is open."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+from acp_host.backends.model.providers import Endpoint, parse_models
+from acp_host.backends.model.redaction import Secrets
+from acp_host.backends.spec import SpecError
+from acp_host.codec import Json
+from acp_host.host.backend import Backend
+from acp_host.host.turn import Session, Turn
+from acp_host.protocol.capabilities import Capabilities
+
+if TYPE_CHECKING:
+    from pydantic_ai.agent import AbstractAgent
+    from pydantic_ai.models import Model
+
+    from acp_host.backends.model.mcp_servers import McpServer
+
+T = TypeVar("T")
+
+WINDOW_VARIABLE: Final = "ACP_HOST_CONTEXT_WINDOW"
+_SMALLEST_WINDOW: Final = 512
+_MODES: Final = {"ask": "Ask before each tool call", "auto": "Run tools without asking"}
+_THINKING: Final = {name: name.title() for name in ("default", "off", "low", "medium", "high")}
+
+# One thread, because two that import the same packages can see them half made.
+_LOADER: Final = ThreadPoolExecutor(1, "acp-host-model")
+
+
+def from_spec(spec: str) -> "ModelBackend":
+    """The backend for `PROVIDER:NAME`, or for several of those with commas between."""
+    models = parse_models(spec)
+    if not all(map(find_spec, ("pydantic_ai", "mcp", "openai", "anthropic"))):
+        raise SpecError("Models need the `model` extra: pip install 'acp-host[model]'")
+    window = os.environ.get(WINDOW_VARIABLE, "").strip().replace(",", "").replace("_", "")
+    if window and not (window.isdecimal() and int(window) >= _SMALLEST_WINDOW):
+        raise SpecError(f"{WINDOW_VARIABLE} must be a number of tokens, from {_SMALLEST_WINDOW}")
+    return ModelBackend(models=models, context_window=int(window) if window else None)
+
+
+class ModelBackend(Backend):
+    """Answers with a pydantic-ai agent: yours, or a plain one with the client's MCP tools.
+
+    `models` are what the user can choose from, as `PROVIDER:NAME` or pydantic-ai models. The
+    first is the default; with none, the agent's own is used. `deps` makes the agent's
+    dependencies for each turn. The tools named in `trusted_tools` run without asking.
+    `context_window` is in tokens, and `max_requests` limits the model requests in one turn.
+    """
+
+    def __init__(
+        self,
+        agent: "AbstractAgent[Any, Any] | None" = None,
+        *,
+        models: Sequence["str | Model"] = (),
+        deps: Callable[[Turn], Any] | None = None,
+        trusted_tools: Collection[str] = (),
+        context_window: int | None = None,
+        max_requests: int = 100,
+    ) -> None:
+        self.agent = agent
+        self.deps = deps
+        self.trusted_tools = frozenset(trusted_tools)
+        self.context_window = context_window
+        self.max_requests = max_requests
+        self.models: dict[str, Model | None] = {}  # None where each session connects for itself
+        for model in models:
+            if isinstance(model, str):
+                self.models |= dict.fromkeys(parse_models(model))
+            else:
+                self.models[model.model_id] = model
+        if agent is None and not self.models:
+            raise ValueError("A ModelBackend needs an agent, or at least one model")
+        self.capabilities = Capabilities(
+            mcp=frozenset({"stdio", "http"}),
+            # A client may add to an embedder's instructions, but not remove them.
+            system_prompt=frozenset({"append"} if agent else {"append", "override"}),
+        )
+        options = [
+            _select("mode", "Tools", "mode", _MODES),
+            _select("thinking", "Thinking", "thought_level", _THINKING),
+        ]
+        if self.models:
+            options.insert(1, _select("model", "Model", "model", {m: m for m in self.models}))
+        self.config_options = options
+
+    @property
+    def name(self) -> str:
+        return (self.agent and self.agent.name) or "model"
+
+    @asynccontextmanager
+    async def open(self, session: Session) -> AsyncIterator["Resources"]:
+        _LOADER.submit(_load)  # while the user types
+        async with AsyncExitStack() as stack:
+            yield Resources(session, stack)
+
+    async def reply(self, turn: Turn) -> str | None:
+        resources: Resources = turn.session.resource
+        choice = Choice(None, self.context_window)
+        if self.models:
+            name = turn.config.get("model")
+            name = name if name in self.models else next(iter(self.models))
+            choice.model = self.models[name]
+            if choice.model is None:
+                choice = await resources.connect(name, self.context_window)
+        await _off_loop(_load)
+        from acp_host.backends.model.answer import Answer
+
+        return await Answer(self, turn, choice, await resources.mcp_servers()).run()
+
+
+@dataclass(slots=True)
+class Choice:
+    """The model for a turn. None is the agent's own."""
+
+    model: "Model | None"
+    window: int | None
+    endpoint: Endpoint | None = None
+
+
+class Resources:
+    """One session's connections. Each is made when a turn first needs it."""
+
+    def __init__(self, session: Session, stack: AsyncExitStack) -> None:
+        self.secrets = Secrets()
+        self.secrets.add_settings(item for item in session.env.items() if "API_KEY" in item[0])
+        self.media_refused_until: dict[str, int] = {}  # a sequence number, by model
+        self._session = session
+        self._stack = stack
+        self._choices: dict[str, Choice] = {}
+        self._servers: list[McpServer] = []
+
+    async def connect(self, name: str, window: int | None) -> Choice:
+        if name not in self._choices:
+            endpoint = Endpoint.find(name, self._session.env)
+            self.secrets.add_url(endpoint.url)
+            model, http = await _off_loop(endpoint.connect)
+            self._stack.push_async_callback(http.aclose)
+            window = window or await endpoint.served_window(http)
+            self._choices[name] = Choice(model, window, endpoint)
+        return self._choices[name]
+
+    async def mcp_servers(self) -> list["McpServer"]:
+        if self._session.mcp_servers and not self._servers:
+            await _off_loop(lambda: import_module(f"{__package__}.mcp_servers"))
+            from acp_host.backends.model.mcp_servers import McpServer, close_all
+
+            session = self._session
+            self._servers = [McpServer(each, session, self.secrets) for each in session.mcp_servers]
+            self._stack.push_async_callback(close_all, self._servers)
+        return self._servers
+
+
+def _load() -> None:
+    import pydantic_ai
+
+    pydantic_ai.BANNER_ENABLED = False  # its banner also asks pydantic.dev for news
+    import_module(f"{__package__}.answer")
+
+
+async def _off_loop(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_LOADER.submit(work))
+
+
+def _select(config_id: str, name: str, category: str, values: dict[str, str]) -> Json:
+    return {
+        "configId": config_id,
+        "name": name,
+        "category": category,
+        "type": "select",
+        "currentValue": next(iter(values)),
+        "options": [{"value": value, "name": label} for value, label in values.items()],
+    }

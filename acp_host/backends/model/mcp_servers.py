@@ -1,0 +1,180 @@
+"""The client's MCP servers, as tools for the model."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from tempfile import TemporaryFile
+from typing import Any, Final, TextIO, cast
+
+import httpx2
+from mcp import Client, StdioServerParameters, types
+from mcp.client.stdio import DEFAULT_INHERITED_ENV_VARS, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from pydantic_ai import Tool
+from pydantic_ai.exceptions import ToolFailed
+
+from acp_host.backends.model.content import Item, identifier, simplest, to_model
+from acp_host.backends.model.providers import is_loopback
+from acp_host.backends.model.redaction import Secrets
+from acp_host.codec import Json, dumps_text
+from acp_host.conversation.events import objects
+from acp_host.host.turn import Session, Turn
+from acp_host.protocol.errors import RpcError
+
+_START_SECONDS: Final = 60
+_STDERR_READ: Final = 65_536
+_STDERR_SHOWN: Final = 1000
+
+# The library logs whatever a server sends that it cannot parse, credentials and all.
+for _name in ("mcp.client", "mcp.shared"):
+    if not logging.getLogger(_name).level:
+        logging.getLogger(_name).setLevel(logging.CRITICAL)
+
+
+async def close_all(servers: Iterable["McpServer"]) -> None:
+    await asyncio.gather(*(server.close() for server in servers))
+
+
+class McpServer:
+    """Started at the first turn, kept for the session, and started again if it has died."""
+
+    def __init__(self, config: Json, session: Session, secrets: Secrets) -> None:
+        self.name = str(config.get("name"))
+        self._config = config
+        self._session = session
+        self._secrets = secrets
+        pairs = objects(config.get("headers" if "url" in config else "env"))
+        self._settings = {str(pair.get("name")): str(pair.get("value")) for pair in pairs}
+        secrets.add_settings(self._settings.items())
+        secrets.add_url(str(config.get("url", "")))
+        self._stderr = TemporaryFile("a+b", buffering=0)  # noqa: SIM115  `close` closes it
+        self._client: Client | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._told = False
+
+    async def tools(self, turn: Turn) -> list[Tool[Any]]:
+        """Its tools as they are now. If it cannot be reached: none, and the user is told."""
+        self._stderr.truncate(0)
+        while True:
+            was_running = self._client is not None
+            try:
+                async with asyncio.timeout(_START_SECONDS):
+                    listed = await _list_tools(self._client or await self._start())
+            except Exception as error:
+                await self._stop()
+                if was_running:
+                    continue
+                if not self._told:
+                    self._told = True
+                    await turn.tell(
+                        f"The MCP server {self.name} did not start, so its tools are missing. "
+                        f"Check its settings in your editor. {self._describe(error)}"
+                    )
+                return []
+            self._told = False
+            return list(map(self._tool, listed))
+
+    async def close(self) -> None:
+        await self._stop()
+        self._stderr.close()
+
+    async def _start(self) -> Client:
+        await self._stop()
+        started: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
+        # In a task of its own, because a connection must be left by the task that entered it.
+        self._task = asyncio.create_task(self._stay_connected(started))
+        self._client = await started
+        return self._client
+
+    async def _stop(self) -> None:
+        self._client = None
+        if task := self._task:
+            if not task.cancelling():  # a second cancel would cut short the ending of its process
+                task.cancel()
+            await asyncio.wait([task])
+            self._task = None
+
+    async def _stay_connected(self, started: "asyncio.Future[Client]") -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                client = await stack.enter_async_context(Client(self._transport(stack), cache=None))
+                started.set_result(client)
+                await asyncio.Event().wait()
+        except Exception as error:
+            if not started.done():
+                started.set_exception(error)
+        finally:
+            self._client = None
+
+    def _transport(self, stack: AsyncExitStack) -> Any:
+        if url := self._config.get("url"):
+            http = httpx2.AsyncClient(
+                headers=self._settings,
+                timeout=httpx2.Timeout(30, read=None),
+                trust_env=not is_loopback(url),
+            )
+            stack.push_async_callback(http.aclose)
+            return streamable_http_client(url, http_client=http, max_sse_event_size=None)
+        env = self._session.env
+        inherited = {name: env[name] for name in DEFAULT_INHERITED_ENV_VARS if name in env}
+        process = StdioServerParameters(
+            command=self._config["command"],
+            args=self._config.get("args") or [],
+            env=inherited | self._settings,
+            cwd=self._session.cwd,
+        )
+        return stdio_client(process, errlog=cast(TextIO, self._stderr))
+
+    def _tool(self, tool: types.Tool) -> Tool[Any]:
+        async def call(**arguments: Any) -> str | list[Item]:
+            return await self._call(tool.name, arguments)
+
+        hints = tool.annotations or types.ToolAnnotations()
+        display = {
+            "title": f"{self.name}: {tool.title or tool.name}",
+            "kind": "read" if hints.read_only_hint else "other",
+        }
+        name = identifier(f"{self.name}__{tool.name}")
+        return Tool.from_schema(
+            call, name, tool.description, tool.input_schema, metadata={"acp": display}
+        )
+
+    async def _call(self, name: str, arguments: Json) -> str | list[Item]:
+        try:
+            if self._client is None:
+                raise ConnectionError("It has stopped")
+            result = await self._client.call_tool(name, arguments)
+        except Exception as error:
+            raise ToolFailed(
+                f"The MCP server {self.name} failed. {self._describe(error)}"
+            ) from None
+        blocks = [block.model_dump(mode="json", by_alias=True) for block in result.content]
+        items = to_model(blocks)
+        if not items and result.structured_content is not None:
+            items = [dumps_text(result.structured_content)]
+        # Before the model sees it, so that the model cannot repeat a credential either.
+        items = [self._secrets.scrub(item) if isinstance(item, str) else item for item in items]
+        if result.is_error:
+            raise ToolFailed("\n".join(i for i in items if isinstance(i, str)) or "The tool failed")
+        return simplest(items) or "(no output)"
+
+    def _describe(self, error: Exception) -> str:
+        self._stderr.seek(max(0, self._stderr.seek(0, os.SEEK_END) - _STDERR_READ))
+        stderr = self._secrets.scrub(self._stderr.read().decode(errors="replace")).strip()
+        cause = self._secrets.scrub(RpcError.describing(error).message)
+        if isinstance(error, TimeoutError):
+            cause = f"It did not answer in {_START_SECONDS} seconds."
+        return f"{cause}\n\n{stderr[-_STDERR_SHOWN:]}".strip()
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    if client.server_capabilities.tools is None:
+        return []
+    page = await client.list_tools()
+    tools = list(page.tools)
+    while page.next_cursor:
+        page = await client.list_tools(cursor=page.next_cursor)
+        tools += page.tools
+    return tools

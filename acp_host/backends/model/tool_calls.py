@@ -1,0 +1,78 @@
+"""A turn's tool calls: reporting them, and asking before they run."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Any, Final
+
+from pydantic_ai.messages import BaseToolCallPart, BaseToolReturnPart
+from pydantic_ai.tools import ToolDefinition
+
+from acp_host.backends.model.content import identifier, to_block
+from acp_host.backends.model.redaction import Secrets
+from acp_host.host.turn import ToolCall, Turn
+from acp_host.store.journal import new_id
+
+REJECTED: Final = "The user did not allow this call, so it was not run."
+_ALLOWED_NOTE: Final = "model/allowed/"
+_OPTIONS: Final = (
+    {"optionId": "allow", "name": "Allow once", "kind": "allow_once"},
+    {"optionId": "always", "name": "Always allow in this session", "kind": "allow_always"},
+    {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
+)
+
+
+class ToolCalls:
+    def __init__(self, turn: Turn, trusted: Collection[str], secrets: Secrets) -> None:
+        self._turn = turn
+        self._trusted = trusted
+        self._secrets = secrets
+        # Each open call and its title, by the provider's ID.
+        self._calls: dict[str, tuple[ToolCall, str]] = {}
+        self._approved: set[str] = set()
+        self._asking = asyncio.Lock()  # one at a time, so that "always" covers those that wait
+
+    async def announce(
+        self, part: BaseToolCallPart[Any], tool: ToolDefinition | None, call_id: str | None = None
+    ) -> None:
+        display = {"title": part.tool_name, "kind": "other"}
+        display |= (tool and tool.metadata and tool.metadata.get("acp")) or {}
+        call = ToolCall(self._turn, call_id or new_id("call"))
+        self._calls[part.tool_call_id] = call, display["title"]
+        arguments = self._secrets.scrub_json(part.args_as_dict())
+        await call.update(**display, name=part.tool_name, status="pending", raw_input=arguments)
+
+    async def allows(self, part: BaseToolCallPart[Any], *, required: bool = False) -> bool:
+        """Ask, unless that is settled. A tool that itself requires approval ignores the mode."""
+        if part.tool_call_id not in self._calls:  # a call that a tool or a hook made
+            await self.announce(part, None)
+        call, title = self._calls[part.tool_call_id]
+        turn, note = self._turn, _ALLOWED_NOTE + identifier(part.tool_name)
+        async with self._asking:
+            waived = turn.config.get("mode") == "auto" or part.tool_name in self._trusted
+            if (waived and not required) or call.id in self._approved or await turn.recall(note):
+                return True
+            choice = await turn.request_permission(title, _OPTIONS, tool_call=call)
+            if choice == "always":
+                await turn.remember(note, True)
+        if choice in ("allow", "always"):
+            self._approved.add(call.id)
+        return call.id in self._approved
+
+    async def start(self, part: BaseToolCallPart[Any]) -> None:
+        await self._calls[part.tool_call_id][0].update(status="in_progress")
+        await self._turn.flush()  # a tool runs only once the log shows that it may have
+
+    async def finish(self, result: BaseToolReturnPart[Any, Any], extra: Any = None) -> None:
+        if result.tool_call_id not in self._calls:
+            return
+        call, _ = self._calls.pop(result.tool_call_id)
+        text = result.model_response_str(wrap_if_error=False)
+        items = [text, *result.files, *([extra] if isinstance(extra, str) else extra or ())]
+        scrubbed = (self._secrets.scrub(item) if isinstance(item, str) else item for item in items)
+        is_data = not isinstance(result.content, str) and not result.files
+        raw = (is_data and result.structured_content()) or text
+        await call.update(
+            status="completed" if result.outcome == "success" else "failed",
+            content=[{"type": "content", "content": to_block(item)} for item in scrubbed if item],
+            raw_output=self._secrets.scrub_json(raw),
+        )
