@@ -9,6 +9,12 @@ def default_database() -> Path:
     return platformdirs.user_data_path("acp-host", appauthor=False) / "sessions.db"
 
 
+def cache_directory() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("acp-host", appauthor=False)
+
+
 def default_log() -> Path:
     import platformdirs
 

@@ -19,7 +19,7 @@ def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Repl
     if agent_command:
         from acp_host.backends.agent import WrappedAgent
 
-        return WrappedAgent(agent_command)
+        return WrappedAgent(agent_command, terminal_login=True)
     if spec == "echo":
         from acp_host.backends.echo import Echo
 
@@ -31,6 +31,10 @@ def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Repl
     found = _attribute(spec) if ":" in spec else _entry_point(spec)
     if isinstance(found, type) and issubclass(found, Backend):
         return found()
+    if isinstance(found, type) and hasattr(found, "new_session") and hasattr(found, "prompt"):
+        from acp_host.backends.agent import SdkAgent
+
+        return SdkAgent(found)
     if isinstance(found, Backend) or (callable(found) and not isinstance(found, type)):
         return found
     raise SpecError(f"{spec} is neither an async function nor a Backend")

@@ -9,10 +9,12 @@ from typing import Any
 import click
 
 from acp_host.cli.options import host_options, make_host, option
+from acp_host.cli.remote import relay_to, remote_options
 
 
 @click.command()
 @host_options
+@remote_options
 @option("--in-process", is_flag=True, help="Serve in this process, not in a background host.")
 @option(
     "--idle",
@@ -32,7 +34,16 @@ def stdio(in_process: bool, idle: float, log_file: str | None, **settings: Any) 
 
     The work is done by a background host, so that it goes on while an editor restarts.
     """
-    if in_process or sys.platform == "win32":
+    if os.environ.pop("ACP_HOST_AGENT_LOGIN", "") and (agent := settings["agent_command"]):
+        # For a terminal login, an editor runs this command line with the agent's own arguments.
+        try:
+            os.execvp(agent[0], agent)
+        except OSError as error:
+            raise click.ClickException(f"Cannot run {agent[0]}: {error.strerror}") from None
+    url, remote_dir = settings.pop("url"), settings.pop("remote_dir")
+    if url:
+        relay_to(url, remote_dir)
+    elif in_process or sys.platform == "win32":
         from acp_host.transports.stdio import take_stdio
 
         take_stdio()  # before the backend is imported, as that may print

@@ -167,7 +167,7 @@ class Connection:
         except BaseException:
             self.peer.client = earlier
             raise
-        self.version = version
+        self.version, self.peer.initialized = version, True
         self.capabilities = trust.offered_to(self.peer.caller, capabilities)
         return self.capabilities.as_result(version, self.peer.client)
 

@@ -88,6 +88,7 @@ class Peer:
         self.caller = caller
         self.client = Client()
         self.outbox = Outbox()
+        self.initialized = False  # until then, nothing may be sent to it
         self.listening = True  # until its input ends
         self.closed = asyncio.Event()  # set once its last request is done with
         self._ids = count(1)

@@ -1,0 +1,57 @@
+"""An agent's modes and config options, which the host keeps as one list."""
+
+from typing import Any
+
+from acp_host.codec import Json
+from acp_host.conversation.config import accepts, mode_option, with_values
+from acp_host.protocol import from_v1
+
+
+class Options:
+    def __init__(self, version: int) -> None:
+        self._version = version
+        self._own: list[Json] = []
+        self._modes: Json | None = None
+
+    @property
+    def current(self) -> list[Json]:
+        return from_v1.config_options(self._own, self._modes)
+
+    def absorb(self, fields: Json) -> None:
+        """Take in a setup response, or an update of the options or the mode."""
+        if isinstance(fields.get("modes"), dict):
+            self._modes = fields["modes"]
+        if isinstance(fields.get("configOptions"), list):
+            given = from_v1.config_options(fields["configOptions"])
+            self._own = [option for option in given if isinstance(option.get("configId"), str)]
+        if "currentModeId" in fields and (mode := mode_option(self.current)):
+            self.assume(mode["configId"], fields["currentModeId"])
+
+    def assume(self, config_id: str, value: Any) -> None:
+        """Note a value that the agent has taken."""
+        if self._modes and self._is_mode(config_id):
+            self._modes = self._modes | {"currentModeId": value}
+        self._own = with_values(self._own, {config_id: value})
+
+    def value(self, config_id: str) -> Any:
+        return self._find(config_id).get("currentValue")
+
+    def takes(self, config_id: str, value: Any) -> bool:
+        return accepts(self._find(config_id), value)
+
+    def request(self, config_id: str, value: str | bool) -> tuple[str, Json]:
+        """The method and params that set a value."""
+        if self._is_mode(config_id):
+            return "session/set_mode", {"modeId": value}
+        params: Json = {"configId": config_id, "value": value}
+        if isinstance(value, bool) or self._version > 1:
+            params["type"] = "boolean" if isinstance(value, bool) else "id"
+        return "session/set_config_option", params
+
+    def _find(self, config_id: str) -> Json:
+        return next((option for option in self.current if option["configId"] == config_id), {})
+
+    def _is_mode(self, config_id: str) -> bool:
+        """Whether it is the option that stands in for v1's modes."""
+        stand_in = None if mode_option(self._own) else mode_option(self.current)
+        return stand_in is not None and stand_in["configId"] == config_id

@@ -1,0 +1,78 @@
+"""Keeping what an agent was given in confidence out of the errors that are logged."""
+
+import json
+import os.path
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Final
+from urllib.parse import quote
+
+from acp_host.codec import Json
+from acp_host.conversation.events import objects
+
+_MASK: Final = "[hidden]"
+_SECRET_NAME: Final = re.compile("key|token|secret|pass|cred|auth|cookie", re.IGNORECASE)
+_PUBLIC_NAME: Final = re.compile("USER|LOGNAME|HOSTNAME|LANG|LANGUAGE|LC_.*|.*TERM|.*PATH")
+_IN_URL: Final = re.compile(r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]+=([^&#\s]{8,})")
+# A shorter value would hide ordinary words and numbers.
+_SHORTEST_SECRET: Final = 4
+_SHORTEST_VALUE: Final = 8
+
+
+class Redactor:
+    def __init__(self) -> None:
+        self._secrets: set[str] = set()
+        self._pattern: re.Pattern[str] | None = None
+
+    def add_environment(self, env: Mapping[str, str]) -> None:
+        """A key can have any name, so every long value is hidden unless it is plainly none."""
+        for name, value in env.items():
+            if _SECRET_NAME.search(name):
+                self._add(value)
+            elif not _PUBLIC_NAME.fullmatch(name) and not os.path.isabs(value):
+                self._add(value, _SHORTEST_VALUE)
+            self._add_from_url(value)
+
+    def add_arguments(self, arguments: Sequence[str]) -> None:
+        for before, argument in pairwise(["", *arguments]):
+            name, _, value = argument.replace(": ", "=", 1).partition("=")
+            if before.startswith("-") and "=" not in before and _SECRET_NAME.search(before):
+                self._add(argument)
+            elif _SECRET_NAME.search(name):
+                self._add(value)
+            self._add_from_url(argument)
+
+    def add_servers(self, servers: Iterable[Json]) -> None:
+        for server in servers:
+            for pair in (*objects(server.get("env")), *objects(server.get("headers"))):
+                self._add(pair["value"])
+                self._add_from_url(pair["value"])
+            arguments = server.get("args")
+            self.add_arguments(list(map(str, arguments)) if isinstance(arguments, list) else [])
+            self._add_from_url(str(server.get("url")))
+
+    def clean(self, value: Any) -> Any:
+        """A text or JSON value, with every secret in it masked."""
+        if isinstance(value, dict):
+            return {name: self.clean(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.clean, value))
+        if not isinstance(value, str) or not self._secrets:
+            return value
+        if self._pattern is None:
+            longest_first = sorted(self._secrets, key=len, reverse=True)
+            self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+        return self._pattern.sub(_MASK, value)
+
+    def _add_from_url(self, text: str) -> None:
+        for password, parameter in _IN_URL.findall(text):
+            self._add(password or parameter)
+
+    def _add(self, value: str, shortest: int = _SHORTEST_SECRET) -> None:
+        # Its parts too: the token of "Bearer TOKEN", or one line of a private key.
+        parts = [part for part in value.split() if len(part) >= _SHORTEST_VALUE]
+        for secret in (value, *parts) if len(value) >= shortest else ():
+            quoted = quote(secret, safe="", errors="replace")
+            self._secrets |= {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quoted}
+            self._pattern = None

@@ -1,0 +1,115 @@
+"""`WrappedAgent`: any program that speaks ACP on its standard input and output."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Final
+
+from acp_host.backends.agent.backend import AgentBackend
+from acp_host.backends.agent.instance import Handshake, Instance
+from acp_host.backends.agent.link import Channel
+from acp_host.backends.agent.process import Process, locate
+from acp_host.backends.agent.redaction import Redactor
+from acp_host.codec import Json, dumps, loads
+from acp_host.host.peer import Peer
+from acp_host.locations import cache_directory
+from acp_host.protocol.errors import RpcError
+
+# Set by a terminal login, so that `acp-host stdio -- AGENT` gives way to the agent itself.
+LOGIN_VARIABLE: Final = "ACP_HOST_AGENT_LOGIN"
+
+_PATIENCE: Final = 5.0  # seconds for the agent to answer, when an older answer is at hand
+
+
+class WrappedAgent(AgentBackend):
+    """`command` runs in the environment of the client that it serves.
+
+    It has `start_timeout` seconds to answer `initialize`, and twice that to open a session.
+    `terminal_login` says that clients reach this host by a command line that honours
+    `LOGIN_VARIABLE`.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str | os.PathLike[str]],
+        *,
+        start_timeout: float = 30.0,
+        terminal_login: bool = False,
+    ) -> None:
+        if isinstance(command, str | bytes) or not command:
+            raise ValueError("An agent's command is a list: the program, then its arguments")
+        super().__init__(start_timeout)
+        self._command = [os.fspath(word) for word in command]
+        self._terminal_login = terminal_login
+
+    @property
+    def name(self) -> str:
+        # No more than the first word: a whole command line given as one word may hold a key.
+        program = self._command[0]
+        word = program if os.path.exists(program) else next(iter(program.split()), "")
+        return os.path.basename(word).partition("=")[0] or "agent"
+
+    async def open_channel(self, peer: Peer | None, redactor: Redactor) -> Channel:
+        return await Process.start(self._command, _environment(peer), redactor)
+
+    def auth_method(self, peer: Peer, method: Json) -> Json | None:
+        if method.get("type") == "terminal" and self._terminal_login and peer.caller.local:
+            marker = {"name": LOGIN_VARIABLE, "value": "1"}
+            return method | {"env": [*(method.get("env") or ()), marker]}
+        return super().auth_method(peer, method)
+
+    # The last handshake is kept on disk, so that listing and replay start no process.
+
+    async def handshake(self, peer: Peer) -> Handshake:
+        try:
+            kept = loads(self._cache_file(peer).read_bytes())
+            earlier, fingerprint = Handshake(dict(kept["result"])), kept["fingerprint"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return await super().handshake(peer)
+        if fingerprint != self._fingerprint(peer):
+            with suppress(RpcError, TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    return await super().handshake(peer)
+        return earlier
+
+    def start(self, peer: Peer | None) -> Instance:
+        def keep(greeting: asyncio.Task[bool]) -> None:
+            if peer and not greeting.cancelled() and greeting.result():
+                with suppress(OSError, TypeError):  # then the agent is asked again next time
+                    self._keep(peer, instance.handshake)
+
+        instance = super().start(peer)
+        instance.greeting.add_done_callback(keep)
+        return instance
+
+    def _keep(self, peer: Peer, handshake: Handshake) -> None:
+        path = self._cache_file(peer)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        data = dumps({"fingerprint": self._fingerprint(peer), "result": handshake.result})
+        with NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(data)
+        os.replace(file.name, path)
+
+    def _cache_file(self, peer: Peer) -> Path:
+        identity = _digest(self._command, peer.client.name, peer.client.version)
+        return cache_directory() / "agents" / f"{identity}.json"
+
+    def _fingerprint(self, peer: Peer) -> str:
+        """All that the agent's answer may depend on, as far as can be seen from outside."""
+        env, client = _environment(peer), peer.client
+        words = [locate(self._command[0], env) or "", *self._command[1:]]
+        files = [os.stat(word) for word in words if os.path.isfile(word)]
+        versions = [(file.st_ino, file.st_mtime_ns, file.st_size) for file in files]
+        return _digest(versions, sorted(env.items()), client.as_params(client.version))
+
+
+def _environment(peer: Peer | None) -> Mapping[str, str]:
+    return peer.caller.env if peer else os.environ
+
+
+def _digest(*parts: object) -> str:
+    return sha256(ascii(parts).encode()).hexdigest()[:32]
