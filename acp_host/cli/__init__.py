@@ -21,6 +21,9 @@ _COMMANDS: Final = {
     "token": "token",
     "status": "status",
     "stop": "stop",
+    **dict.fromkeys(("export", "import"), "transfer"),
+    **dict.fromkeys(("verify", "rebuild"), "integrity"),
+    **dict.fromkeys(("delete", "restore", "purge"), "removal"),
 }
 
 

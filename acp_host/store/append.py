@@ -65,12 +65,26 @@ def append(database: Database, conn: Connection, batches: Sequence[Batch]) -> li
         if (tip := batch.tip).key
     ]
     moved = database.advance(conn, moves)
+    _write(database, conn, {b: links for b, links in chains.items() if b.tip.key in moved})
+    _REPLY.run_many(conn, [r for batch in batches if batch.tip.key in moved for r in batch.replies])
+    if moved:
+        database.notify(conn, moved)
+    return [batch for batch in batches if batch.tip.key not in moved]
+
+
+def write_rows(database: Database, conn: Connection, tip: Tip, entries: list[Entry]) -> None:
+    """Write under a key that has no session yet, and so no head to move."""
+    batch = Batch(tip, entries)
+    _write(database, conn, {batch: _chains(batch)})
+
+
+def _write(database: Database, conn: Connection, chains: dict[Batch, list[bytes]]) -> None:
     rows: list[Json] = []
     more_text: list[MoreText] = []
     changes = Changes()
     for batch, links in chains.items():
         tip = batch.tip
-        if tip.key in moved and batch.entries:
+        if batch.entries:
             for entry in batch.entries:
                 tip.encoder.encode(tip.key, entry, rows, more_text)
             tip.projector.project(conn, tip.key, batch.entries, links, changes)
@@ -78,10 +92,6 @@ def append(database: Database, conn: Connection, batches: Sequence[Batch]) -> li
     _INSERT_EVENT.run_many(conn, rows)
     database.insert_text(conn, more_text)
     changes.write(database, conn)
-    _REPLY.run_many(conn, [r for batch in batches if batch.tip.key in moved for r in batch.replies])
-    if moved:
-        database.notify(conn, moved)
-    return [batch for batch in batches if batch.tip.key not in moved]
 
 
 def _head(batch: Batch) -> int:

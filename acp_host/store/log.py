@@ -57,8 +57,7 @@ class LogEncoder:
 
     def _event_row(self, session: int, event: Event) -> Json:
         if event.kind in MESSAGE_CHUNKS:
-            text = storable(text_of([event.update.get("content")]))
-            return _row(session, event, body=event.raw.decode(), text=text)
+            return _row(session, event, body=event.raw.decode(), text=shown_text(event))
         if event.kind == "state_update":
             self._versions.clear()
         elif len(event.raw) >= delta.MIN_BYTES and not is_chunk(event):
@@ -68,6 +67,12 @@ class LogEncoder:
             if base and (difference := version.difference_from(base)):
                 return _row(session, event, body=difference, ref=base.seq)
         return _row(session, event, body=event.raw.decode())
+
+
+def shown_text(event: Event) -> str | None:
+    """What the `text` column repeats of an update that is stored whole."""
+    is_message_chunk = event.kind in MESSAGE_CHUNKS
+    return storable(text_of([event.update.get("content")])) if is_message_chunk else None
 
 
 def _row(

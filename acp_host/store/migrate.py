@@ -18,6 +18,8 @@ def ensure_schema(database: Database, create: bool) -> None:
     with database.read() as conn:
         revision = _revision(database, conn)
     if revision == REVISION:
+        if create:
+            database.prepare_to_migrate()  # a restored backup may have lost its settings
         return
     if revision is None and not create:
         raise NoDatabaseError(database.name, f"{database.name} is empty: no host has used it yet")

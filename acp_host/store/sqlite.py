@@ -110,6 +110,8 @@ class Sqlite(Database):
         with self.explained(), self.engine.connect() as conn:
             while True:
                 try:
+                    if execute(conn, "PRAGMA journal_mode").fetchall() == [("wal",)]:
+                        return
                     execute(conn, "PRAGMA auto_vacuum = INCREMENTAL")
                     execute(conn, "PRAGMA journal_mode = WAL").fetchall()
                     return
@@ -181,6 +183,9 @@ class Sqlite(Database):
                 self._lock_folder / host_id
             )
         return False
+
+    def evict_writer(self, conn: Connection, session: int, epoch: int) -> None:
+        """There is one writer at a time, and it is the caller."""
 
     def discard_lock(self, host_id: str) -> None:
         with suppress(OSError):

@@ -135,9 +135,12 @@ SELECT
     '{"sessionUpdate":"' || f.kind || '","messageId":' || to_json(f.message_id)::text
     || ',"content":{"type":"text","text":' || to_json(e.text)::text || '}}'
 FROM sessions s
-JOIN events e ON e.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
-JOIN events f ON f.key = (s.key << 32) + e.ref AND s.key BETWEEN f.key >> 32 AND f.key >> 32
-WHERE e.body IS NULL;
+CROSS JOIN LATERAL (
+    SELECT key, at, ref, text FROM events
+    WHERE key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295 AND body IS NULL
+    OFFSET 0  -- keeps this a look-up for each session
+) e
+JOIN events f ON f.key = (s.key << 32) + e.ref AND s.key BETWEEN f.key >> 32 AND f.key >> 32;
 
 -- The next two serve the views after them.
 CREATE VIEW entity_details AS

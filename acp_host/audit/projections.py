@@ -1,0 +1,156 @@
+"""Comparing a session's projections with what its log says they should be.
+
+The log is projected again into a scratch database, by the code that hosts use. Entities are
+compared by what they mean, because when one settles depends on how its writer was interrupted.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, Final, NamedTuple
+
+from sqlalchemy import Connection, Row, Table, create_engine, delete, select
+
+from acp_host.audit.chain import UNREADABLE
+from acp_host.codec import Json, loads
+from acp_host.conversation.events import GENESIS, extend_chain
+from acp_host.conversation.state import State
+from acp_host.store import history, tables
+from acp_host.store.database import Database
+from acp_host.store.log import LogReader
+from acp_host.store.projector import Changes, Projector, summary
+from acp_host.store.tables import MAX_SEQ, entities, position, sessions
+from acp_host.store.terms import searchable, terms
+
+_ROWS_AT_ONCE: Final = 200
+
+
+class Mismatch(NamedTuple):
+    description: str
+    turn: int | None
+    table: Table
+    identity: Json  # the row's primary key
+    row: Json | None  # as it should be, or None if it should not exist
+    terms: list[str] | None = None  # under which the full-text index should list it
+
+
+@contextmanager
+def scratch_database() -> Iterator[Connection]:
+    """It stays in memory while it is small, and then spills to a file that has no name."""
+    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(""), paramstyle="named")
+    try:
+        with engine.connect() as conn:
+            tables.metadata.create_all(conn)
+            yield conn
+    finally:
+        engine.dispose()
+
+
+def mismatches(
+    database: Database, conn: Connection, scratch: Connection, session: Row[Any]
+) -> Iterator[Mismatch]:
+    """For a session whose log is sound."""
+    expected = summary(_project(database, conn, scratch, session))
+    if wrong := [name for name, value in expected.items() if session._mapping[name] != value]:
+        what = f"its summary ({', '.join(wrong)}) does not match the log"
+        yield Mismatch(what, None, sessions, {"key": session.key}, expected)
+    for table, noun in (
+        (tables.states, "its state"),
+        (tables.turns, "the turn's record"),
+        (tables.permissions, "a permission's record"),
+    ):
+        for identity, stored, due in _pairs(conn, scratch, table, session.key):
+            if stored != due:
+                yield _mismatch(noun, table, identity, stored, due and due._asdict())
+    for identity, stored, due in _pairs(conn, scratch, entities, session.key):
+        yield from _compare_entity(database, conn, session, identity, stored, due)
+
+
+def _project(database: Database, conn: Connection, scratch: Connection, session: Row[Any]) -> State:
+    for table in tables.PROJECTIONS:
+        scratch.execute(delete(table))
+    projector, reader, chain = Projector(State(), GENESIS), LogReader(session.key), GENESIS
+    while page := reader.page(conn, session.head):
+        _, *links = accumulate(page, extend_chain, initial=chain)
+        changes, chain = Changes(), links[-1]
+        projector.project(scratch, session.key, page, links, changes)
+        changes.index.clear()
+        changes.write(database, scratch)
+    return projector.state
+
+
+def _pairs(
+    conn: Connection, scratch: Connection, table: Table, session: int
+) -> Iterator[tuple[Json, Row[Any] | None, Row[Any] | None]]:
+    """Each primary key that either database has, with the stored row and the one that is due."""
+    names = table.primary_key.columns.keys()
+
+    def by_identity(source: Connection, query: Any) -> dict[tuple[Any, ...], Row[Any]]:
+        return {tuple(getattr(row, name) for name in names): row for row in source.execute(query)}
+
+    for query in _slices(scratch, table, session):
+        stored, due = by_identity(conn, query), by_identity(scratch, query)
+        for identity in due | stored:
+            yield dict(zip(names, identity, strict=True)), stored.get(identity), due.get(identity)
+
+
+def _slices(scratch: Connection, table: Table, session: int) -> Iterator[Any]:
+    """Queries that together cover a session's rows. Only entities are large."""
+    if table is not entities:
+        yield select(table).where(table.c.session == session)
+        return
+    key, first, end = entities.c.key, position(session, 0), position(session, MAX_SEQ)
+    while first <= end:
+        ahead = select(key).where(key >= first).order_by(key).offset(_ROWS_AT_ONCE).limit(1)
+        last = scratch.scalar(ahead) or end
+        yield select(entities).where(key.between(first, last))
+        first = last + 1
+
+
+def _mismatch(
+    noun: str, table: Table, identity: Json, stored: Row[Any] | None, due: Json | None
+) -> Mismatch:
+    fault = "is missing" if stored is None else "does not match the log"
+    turn = due.get("turn") if due else getattr(stored, "turn", None)
+    return Mismatch(f"{noun} {fault}", turn, table, identity, due)
+
+
+def _compare_entity(
+    database: Database,
+    conn: Connection,
+    session: Row[Any],
+    identity: Json,
+    stored: Row[Any] | None,
+    due: Row[Any] | None,
+) -> Iterator[Mismatch]:
+    either = due or stored
+    assert either is not None
+    noun = f"the stored {either.type} {either.id}"
+    if due is None:
+        yield _mismatch(noun, entities, identity, stored, None)
+        return
+    if stored is None or not (stored == due or _mean_the_same(conn, session, stored, due)):
+        words = terms(searchable(history.stored_entity(due)))
+        yield _mismatch(noun, entities, identity, stored, due._asdict())._replace(terms=words)
+    elif words := terms(searchable(history.stored_entity(stored))):
+        listed = database.matching([max(words)])
+        if conn.scalar(listed.where(listed.selected_columns.key == stored.key)) is None:
+            what = f"{noun} is missing from the search index"
+            yield Mismatch(what, stored.turn, entities, identity, stored._asdict(), words)
+
+
+def _mean_the_same(conn: Connection, session: Row[Any], stored: Row[Any], due: Row[Any]) -> bool:
+    def meaning(row: Row[Any]) -> Json:
+        (entity,) = history.as_of(conn, session.key, [row], session.head)
+        settled = history.entity_row(session.key, entity, False)
+        return settled | {"body": loads(settled["body"])}
+
+    try:
+        # The views read columns that a replay does not, so a row must also agree with itself.
+        rewritten = history.entity_row(session.key, history.stored_entity(stored), stored.open)
+        if rewritten != stored._asdict() or stored.last_seq > session.head:
+            return False
+        return meaning(stored) == meaning(due)
+    except UNREADABLE:
+        return False

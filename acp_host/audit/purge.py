@@ -1,0 +1,74 @@
+"""Erasing sessions for good, and recording that it happened."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from time import time
+from typing import Any
+
+from sqlalchemy import Connection, Row, delete, func, insert, select
+
+from acp_host.audit.sweep import sweep
+from acp_host.audit.worker import Progress, Worker, unwatched
+from acp_host.store.database import Database
+from acp_host.store.errors import ConflictError
+from acp_host.store.tables import purges, sessions
+
+
+def choose(
+    conn: Connection,
+    *,
+    session_ids: Sequence[str] | None = None,
+    only_deleted: bool = False,
+    inactive_since: datetime | None = None,
+) -> Sequence[Row[Any]]:
+    """The sessions that meet every condition given, for someone to confirm."""
+    query = select(*sessions.c["key", "session_id", "title", "head", "chain"])
+    if session_ids is not None:
+        query = query.where(sessions.c.session_id.in_(session_ids))
+    if only_deleted:
+        query = query.where(sessions.c.deleted_at.is_not(None))
+    if inactive_since is not None:
+        # Deleting counts as activity, so that there is time to restore.
+        limit = inactive_since.timestamp() * 1000
+        query = query.where(sessions.c.updated_at < limit)
+        query = query.where(func.coalesce(sessions.c.deleted_at, 0) < limit)
+    return conn.execute(query.order_by(sessions.c.key)).all()
+
+
+def surviving_forks(conn: Connection, chosen: Sequence[Row[Any]]) -> list[str]:
+    """The forks of these sessions, which have their own copy of what was said."""
+    doomed = {row.session_id for row in chosen}
+    forks = select(sessions.c.session_id, sessions.c.forked_from).order_by(sessions.c.key)
+    sources, found = set(doomed), []
+    for fork, source in conn.execute(forks.where(sessions.c.forked_from.is_not(None))):
+        if source in sources and fork not in doomed:
+            sources.add(fork)
+            found.append(fork)
+    return found
+
+
+def purge(
+    database: Database,
+    chosen: Sequence[Row[Any]],
+    actor: str,
+    progress: Progress = unwatched,
+    *,
+    rewrite: bool = False,
+) -> list[ConflictError]:
+    """Erase sessions. Returns why any was kept: it is in use, or changed after it was chosen."""
+    worker, kept = Worker(database), []
+
+    def remove(conn: Connection, session: Row[Any]) -> None:
+        try:
+            worker.fence(conn, session)
+        except ConflictError as conflict:
+            kept.append(conflict)
+            return
+        conn.execute(delete(sessions).where(sessions.c.key == session.key))
+        worker.detach(conn, session.key)
+        record = {"session_id": session.session_id, "events": session.head, "chain": session.chain}
+        conn.execute(insert(purges), record | {"actor": actor, "purged_at": int(time() * 1000)})
+
+    worker.each(chosen, remove)
+    sweep(worker, progress, rewrite=rewrite)
+    return kept
