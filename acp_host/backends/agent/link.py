@@ -148,7 +148,7 @@ class Link:
                 self._tasks.spawn(self._read(channel)).add_done_callback(lambda _: self.stop(""))
                 await self._stopping.wait()
             finally:
-                self._tasks.cancel()
+                await self._tasks.close()
                 status, stderr = await channel.close()
         why = self._why or ("stopped" if status is None else f"exited with status {status}")
         message = self.redactor.clean(f"The agent {self.name} {why}")
