@@ -37,7 +37,10 @@ _OUTCOMES: Final = {
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """`label` is a caption; for a step it is the status, and for media the type."""
+    """`label` is a caption, a step's status or a media type.
+
+    For a patch it is "named" if the line before it names its one file.
+    """
 
     form: Literal["prose", "code", "patch", "line", "step", "media"]
     text: str
@@ -129,7 +132,7 @@ def _tool_content(item: Json) -> Iterator[Part]:
                 paths = (_text(change[name]) for name in ("oldPath", "path") if name in change)
                 yield Part("line", " → ".join(paths), _text(change.get("operation")).capitalize())
             if isinstance(patch := item.get("patch"), dict):
-                yield Part("patch", _text(patch.get("text")))
+                yield Part("patch", _text(patch.get("text")), "named" if len(changes) == 1 else "")
         case {"type": "terminal", "terminalId": str(terminal)}:
             yield Part("line", terminal, "Terminal")
         case _:

@@ -26,6 +26,9 @@ _ACTS: Final = {
     Fact.RESTORED: "Restored",
     Fact.DROPPED: "Prompt dropped",
 }
+_PLAN_KINDS: Final = ("plan_update", "plan_removed")
+# The events that are items in their own right, in a walk with `plan_history`.
+ITEM_KINDS: Final = (Fact.ASKED, *_ACTS, *_PLAN_KINDS)
 _OF_KIND = (
     select(events.c.key)
     .where(events.c.key.between(bindparam("first"), bindparam("last")))
@@ -153,7 +156,7 @@ def walk(
     plans: Iterator[Item] = iter(())
     if plan_history:
         found = (entity for entity in found if entity.child or entity.type != "plan")
-        versions = _of_kind(conn, session, after, until, "plan_update", "plan_removed")
+        versions = _of_kind(conn, session, after, until, *_PLAN_KINDS)
         plans = (fold([event])[0] for event in versions)
     return merge(
         _turn_marks(conn, session, seq, after, until),

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from acp_host.codec import dumps
 from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
-from acp_host.transports.guard import Authenticate
+from acp_host.transports.guard import Authenticate, Refusal, Sites
 from acp_host.viewer import pages
 from acp_host.viewer.login import Logins
 from acp_host.viewer.pages import Changes, Visit
@@ -91,13 +91,13 @@ class _Viewer:
 
     async def log_in(self, request: Request) -> Response:
         if request.method != "POST":
-            return _login_page("./", 200)
+            return RedirectResponse("./", 303, HEADERS)
         form = await _form(request)
         back = form["next"] if _OWN_PAGE.fullmatch(form.get("next", "")) else "./"
         response = RedirectResponse(back, 303, HEADERS)
         if await self.logins.log_in(request, response, form.get("token", "").strip()):
             return response
-        return _login_page(back, 401, refused=True)
+        return _login_page(back, refused=True)
 
     async def log_out(self, request: Request) -> Response:
         await _form(request)
@@ -144,7 +144,7 @@ async def _asset(name: str, request: Request) -> Response:
 
 
 async def _form(request: Request) -> dict[str, str]:
-    if request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+    if _from_another_site(request):
         raise HTTPException(403, "Another site may not log you in or out.")
     body = b""
     async for chunk in request.stream():
@@ -153,9 +153,20 @@ async def _form(request: Request) -> dict[str, str]:
     return dict(parse_qsl(body.decode(errors="replace")))
 
 
-def _login_page(back: str, status: int, refused: bool = False) -> Response:
+def _from_another_site(request: Request) -> bool:
+    # The browser's own word holds even behind a proxy, but it gives none over plain HTTP.
+    if site := request.headers.get("sec-fetch-site"):
+        return site not in ("none", "same-origin")
+    try:
+        Sites((), ()).check_origin(request)
+    except Refusal:
+        return True
+    return False
+
+
+def _login_page(back: str, refused: bool = False) -> Response:
     page = templates.get_template("login.html").render(caller=None, back=back, refused=refused)
-    return HTMLResponse(page, status, HEADERS | {"WWW-Authenticate": "Bearer"})
+    return HTMLResponse(page, 401, HEADERS | {"WWW-Authenticate": "Bearer"})
 
 
 async def _failure(request: Request, error: Exception) -> Response:
@@ -164,6 +175,6 @@ async def _failure(request: Request, error: Exception) -> Response:
         error = HTTPException(503, "The database could not be read. The host's log says why.")
     if error.status_code == 401:
         query = quote(request.scope["query_string"], safe="%&=+")
-        return _login_page(f"./{request.scope['path'].rpartition('/')[2]}?{query}".rstrip("?"), 401)
+        return _login_page(f"./{request.scope['path'].rpartition('/')[2]}?{query}".rstrip("?"))
     page = templates.get_template("error.html").render(caller=None, error=error)
     return HTMLResponse(page, error.status_code, HEADERS | dict(error.headers or {}))

@@ -46,6 +46,11 @@ class Visit:
     def deleted(self) -> bool:
         return self.may_see_deleted and self.query.get("deleted") == "1"
 
+    @property
+    def filters(self) -> dict[str, object]:
+        """What links from a list keep."""
+        return {"cwd": self.text("cwd"), "deleted": 1 if self.deleted else None}
+
     def text(self, name: str) -> str | None:
         return storable(self.query.get(name, "")) or None
 
@@ -85,7 +90,7 @@ def index(visit: Visit) -> str:
     words = (visit.text("q") or "").strip()
     if len(words) > _MAX_QUERY:
         raise HTTPException(400, f"A search may have at most {_MAX_QUERY:,} characters.")
-    filters = {"cwd": visit.text("cwd"), "deleted": 1 if visit.deleted else None}
+    filters = visit.filters
     context = {"words": words, "filters": filters, "may_see_deleted": visit.may_see_deleted}
     if not words:
         cursor = visit.text("cursor")
@@ -121,8 +126,7 @@ def index(visit: Visit) -> str:
 
 
 def list_changes(seen: int | None, visit: Visit) -> Changes:
-    filters = {"cwd": visit.text("cwd"), "deleted": 1 if visit.deleted else None}
-    return Changes(0, [], [macros().session_list(_listed(visit), filters)])
+    return Changes(0, [], [macros().session_list(_listed(visit), visit.filters)])
 
 
 def _listed(visit: Visit, *conditions: ColumnElement[bool], **paging: Any) -> SessionPage:

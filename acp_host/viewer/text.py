@@ -27,9 +27,8 @@ class _Renderer(RendererHTML):
 
     def image(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
         token = tokens[index]
-        return f'<span class="unloaded">Image: {escape(token.content)} ' + (
-            f"{_link(token.attrs['src'])}{escape(token.attrs['src'])}</a></span>"
-        )
+        address = f"{_link(token.attrs['src'])}{escape(token.attrs['src'])}</a>"
+        return f'<span class="unloaded">Image: {escape(token.content)} {address}</span>'
 
     def heading_open(self, tokens: Sequence[Token], index: int, *_: Any) -> str:
         # Below the page's own headings, so that a message cannot pose as a turn.
@@ -63,7 +62,8 @@ def prose(text: str) -> Markup:
         tokens = _MARKDOWN.parse(text)
         # The parser drops whatever is nested deeper than its limit.
         if all(token.level < _MARKDOWN.options["maxNesting"] - 2 for token in tokens):
-            return Markup(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {}))
+            html = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
+            return Markup(visible(html))  # again, for controls that were written as `&#x202e;`
     return Markup("<pre>{}</pre>").format(text)
 
 
@@ -80,10 +80,11 @@ class DiffLine(NamedTuple):
     text: str
 
 
-def diff_lines(patch: str) -> Iterator[DiffLine]:
-    """A patch's lines with their numbers. One file's header is left out: its path is shown."""
+def diff_lines(part: Part) -> Iterator[DiffLine]:
+    """A patch's lines with their numbers, but for the header of a file that is named already."""
+    patch = part.text
     old = new = old_left = new_left = 0
-    in_header = patch.startswith(_FILE_HEADERS) and "\ndiff --git " not in patch
+    in_header = bool(part.label) and "\ndiff --git " not in patch
     for line in patch.replace("\r\n", "\n").removesuffix("\n").split("\n"):
         in_header = in_header and line.startswith(_FILE_HEADERS)
         if in_header:
@@ -100,8 +101,9 @@ def diff_lines(patch: str) -> Iterator[DiffLine]:
         elif line[:1] in ("", " ") and old_left > 0:
             yield DiffLine("same", old, new, line)
             old, new, old_left, new_left = old + 1, new + 1, old_left - 1, new_left - 1
-        else:
-            yield DiffLine("note", "", "", line)
+        else:  # between hunks, or in one whose counts are wrong
+            sign = "" if line.startswith(_FILE_HEADERS) else line[:1]
+            yield DiffLine({"+": "added", "-": "removed"}.get(sign, "note"), "", "", line)
 
 
 def highlighted(text: str, matches: Sequence[tuple[int, int]]) -> Markup:

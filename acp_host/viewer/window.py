@@ -6,14 +6,14 @@ from typing import Final, Self
 
 from sqlalchemy import Connection, select
 
-from acp_host.audit.transcript import HIDDEN_TYPES, Ask, Item, turn_at, turn_start, walk
+from acp_host.audit.transcript import HIDDEN_TYPES, ITEM_KINDS, Ask, Item, turn_at, turn_start, walk
 from acp_host.conversation.fold import Entity
 from acp_host.store.append import Tip
-from acp_host.store.tables import MAX_SEQ, entities, position
+from acp_host.store.tables import MAX_SEQ, entities, events, position
 
-PAGE: Final = 100  # entities
+PAGE: Final = 100  # items, not counting each turn's heading and timeline
 LIVE_PAGE: Final = 4 * PAGE  # what the last page may grow to while it is watched
-_CONTEXT: Final = 10  # entities before the one that a link points at
+_CONTEXT: Final = 10  # items before the one that a link points at
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,7 @@ class Window:
 
     @classmethod
     def ending(cls, conn: Connection, tip: Tip, until: int | None) -> Self:
+        until = None if until is None or until >= tip.state.head else until
         return cls(_back(conn, tip, MAX_SEQ if until is None else until, PAGE), until)
 
     @classmethod
@@ -51,14 +52,14 @@ def last_change(item: Item) -> int:
 
 
 def _back(conn: Connection, tip: Tip, seq: int, count: int) -> int:
-    """Where a window begins that has `count` entities up to `seq`."""
+    """Where a window begins that has `count` items up to `seq`."""
     if (excluded := _nth(conn, tip, 0, seq, count, backwards=True)) is None:
         return 0
     return _cut_before(conn, tip, _nth(conn, tip, excluded + 1, seq, 0) or seq, excluded - 1)
 
 
 def _cut_before(conn: Connection, tip: Tip, seq: int, floor: int) -> int:
-    """Just before an entity; or before its turn's heading, if it is the first of that turn."""
+    """Just before an item; or before its turn's heading, if it is the first of that turn."""
     start = turn_start(conn, tip.key, turn_at(conn, tip.key, seq)) or 0
     is_first = start > floor + 1 and _nth(conn, tip, start, seq, 0) == seq
     return start - 1 if is_first else seq - 1
@@ -67,10 +68,17 @@ def _cut_before(conn: Connection, tip: Tip, seq: int, floor: int) -> int:
 def _nth(
     conn: Connection, tip: Tip, first: int, last: int, skipped: int, backwards: bool = False
 ) -> int | None:
-    key = entities.c.key
-    query = select(key).where(
-        key.between(position(tip.key, first), position(tip.key, last)),
-        entities.c.type.not_in(HIDDEN_TYPES),
-    )
-    found = conn.scalar(query.order_by(key.desc() if backwards else key).offset(skipped).limit(1))
-    return None if found is None else int(found) & MAX_SEQ
+    """The sequence number of an item in a range, counting from either end."""
+    found: list[int] = []
+    for table, is_item in (
+        (entities, entities.c.type.not_in(HIDDEN_TYPES)),
+        (events, events.c.kind.in_(ITEM_KINDS)),
+    ):
+        key = table.c.key
+        query = select(key).where(key.between(*(position(tip.key, s) for s in (first, last))))
+        query = query.where(is_item).order_by(key.desc() if backwards else key).limit(skipped + 1)
+        seqs = {key & MAX_SEQ for key in conn.scalars(query)}
+        found = sorted({*found, *seqs}, reverse=backwards)[: skipped + 1]
+        if len(found) > skipped:  # so the log is read no further than this
+            first, last = (found[-1], last) if backwards else (first, found[-1])
+    return found[skipped] if len(found) > skipped else None
