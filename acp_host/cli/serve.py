@@ -1,11 +1,12 @@
 """`acp-host serve`."""
 
 import ipaddress
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from acp_host.cli.options import host_options, make_host, option
+from acp_host.cli.options import F, host_options, make_host, option
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -21,7 +22,7 @@ def _listed(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
     return [item for value in values for item in value.replace(",", " ").split()]
 
 
-def _limit(flag: str, default: int, meaning: str) -> Any:
+def _limit(flag: str, default: int, meaning: str) -> Callable[[F], F]:
     kind = click.IntRange(1)
     return option(flag, type=kind, default=default, show_default=True, metavar="N", help=meaning)
 
@@ -119,6 +120,8 @@ def serve(
         if first_token:
             click.echo(f"Made the admin's token. Keep it, as it is shown only once: {first_token}")
         click.echo(f"Clients may work in {', '.join(map(str, app.roots))}")
+        if not no_viewer:
+            click.echo(f"The viewer is at {url.removesuffix('acp')}")
         click.echo(f"Listening on {url}")
 
     run(server.serve(app, config, listener, ready))

@@ -7,10 +7,11 @@ from typing import Final
 
 from prometheus_client.exposition import choose_encoder
 from sqlalchemy import select
+from starlette.datastructures import MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
-from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
+from starlette.routing import BaseRoute, Mount, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from acp_host.host.host import Host
@@ -31,6 +32,7 @@ from acp_host.transports.guard import (
 from acp_host.transports.metrics import Metrics
 from acp_host.transports.streamable import CONNECTION_HEADER, SESSION_HEADER, Streamable
 from acp_host.transports.websocket import serve_websocket
+from acp_host.viewer.app import create_app as create_viewer
 
 _HEALTH_TIMEOUT: Final = 5.0
 _NOT_RUNNING: Final = (
@@ -85,6 +87,9 @@ class App:
             Route("/health", self._health),
             Route("/metrics", self._scrape),
         ]
+        if viewer:
+            self._viewer = create_viewer(host.store, self._guard.authenticate)
+            routes.append(Mount("/", self._view))
         self._router = Router(routes, lifespan=self.lifespan)
 
     @asynccontextmanager
@@ -115,6 +120,13 @@ class App:
                 with suppress(ClientDisconnect, OSError):
                     await self._streamable.serve(Request(scope, receive), visitor, send)
 
+    async def _view(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The viewer reads a bearer token, so an embedder's cookie or header becomes one.
+        if token := self._guard.credential(HTTPConnection(scope)):
+            scope = dict(scope)
+            MutableHeaders(scope=scope)["Authorization"] = f"Bearer {token}"
+        await self._viewer(scope, receive, send)
+
     async def _health(self, request: Request) -> Response:
         async def probe() -> bool:
             with suppress(StoreError):
@@ -124,7 +136,7 @@ class App:
         # Not cancelled with the request: a thread that waits for the database cannot be.
         probing = self.host.tasks.spawn(probe())
         await asyncio.wait([probing], timeout=_HEALTH_TIMEOUT)
-        if probing.done() and probing.result():
+        if probing.done() and not probing.cancelled() and probing.result():
             return JSONResponse({"status": "ok"})
         return JSONResponse({"status": "the database is unavailable"}, 503)
 

@@ -5,7 +5,7 @@ import ipaddress
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Final
@@ -26,6 +26,7 @@ Credential = Callable[[HTTPConnection], str | None]
 
 # A browser cannot set a WebSocket's headers, so it offers its token as a subprotocol.
 BEARER_SUBPROTOCOL: Final = "bearer."
+_RECHECK_TIMEOUT: Final = 10.0
 _DEFAULT_PORTS: Final = {"http": ":80", "https": ":443"}
 
 
@@ -148,6 +149,8 @@ class Guard:
         self._watching: asyncio.Task[None] | None = None
 
     async def authenticate(self, token: str) -> Caller | None:
+        if self.host.stopping:  # which also ends the viewer's live pages
+            raise StoreError("The host is stopping")
         if self._custom is None:
             found = await self.host.store.reading(lambda conn: tokens.find(conn, token))
             return None if found is None else Caller(found.name, found.role, self.roots)
@@ -193,26 +196,24 @@ class Guard:
     async def _watch(self) -> None:
         while self._connected:
             await asyncio.sleep(self._recheck)
-            invalid = await self._invalid_among({visitor.token for visitor in self._connected})
+            latest = await self._ask_again({visitor.token for visitor in self._connected})
             for visitor in self._connected:
-                if visitor.token in invalid:
+                # A change of role or roots counts too, since a connection keeps its first caller.
+                if latest.get(visitor.token, visitor.caller) != visitor.caller:
                     visitor.revoked.set()
 
-    async def _invalid_among(self, given: Collection[str]) -> set[str]:
-        """An outage revokes nothing: clients stay connected while a database restarts."""
+    async def _ask_again(self, given: Collection[str]) -> dict[str, Caller | None]:
+        """News of these tokens. An outage is none: clients stay while a database restarts."""
+        latest: dict[str, Caller | None] = {}
         if self._custom is None:
-            try:
-                return set(await self.host.store.reading(lambda c: tokens.invalid_among(c, given)))
-            except StoreError:
-                return set()
-        invalid = set()
+            with suppress(StoreError):
+                invalid = await self.host.store.reading(lambda c: tokens.invalid_among(c, given))
+                latest = dict.fromkeys(invalid)
+            return latest
         for token in given:
             try:
-                caller = await self.authenticate(token)
-            except Exception as error:
+                async with asyncio.timeout(_RECHECK_TIMEOUT):
+                    latest[token] = await self.authenticate(token)
+            except Exception as error:  # its message may quote the token
                 logger.warning("Could not check a token again: %s", type(error).__name__)
-                continue
-            # A change of role or roots counts too, since a connection keeps its first caller.
-            if any(v.token == token and v.caller != caller for v in self._connected):
-                invalid.add(token)
-        return invalid
+        return latest

@@ -1,16 +1,20 @@
 """Prometheus metrics for one host. No label holds a user's name or a session's ID."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from acp_host.host.host import Host
 from acp_host.host.runner import Runner
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, host: Host) -> None:
         self.registry = CollectorRegistry()
+        self._host = host
+        self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -46,6 +50,10 @@ class Metrics:
             "Connections that have fallen behind and now read from the log.",
             lambda: sum(connection.peer.outbox.full for connection in host.connections),
         )
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        commits = self._host.store.writer.commits
+        yield CounterMetricFamily("acp_host_commits", "Transactions that appended events.", commits)
 
     def sent(self, lines: bytes) -> None:
         self._sent.inc(lines.count(b"\n"))

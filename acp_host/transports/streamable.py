@@ -61,11 +61,15 @@ class _Link:
         self._buffered = 0
 
     async def put(self, lines: bytes, session_id: str | None) -> None:
-        stream = self._streams[session_id]
-        stream.waiting.append(lines)
-        self._buffered += len(lines)
-        stream.changed.notify()
+        self.keep(lines, session_id)
         await self.changed.until(lambda: self._buffered <= _BUFFER_BYTES)
+
+    def keep(self, lines: bytes, session_id: str | None) -> None:
+        if lines:
+            stream = self._streams[session_id]
+            stream.waiting.append(lines)
+            self._buffered += len(lines)
+            stream.changed.notify()
 
     async def take(self, session_id: str | None) -> bytes:
         """Wait for a stream's lines. Empty once the connection has closed and all are taken."""
@@ -116,9 +120,8 @@ class Streamable:
         if CONNECTION_HEADER not in request.headers:
             raise Refusal(400, f"Send initialize first, and then its {CONNECTION_HEADER} header")
         link = self._links.get(request.headers[CONNECTION_HEADER])
-        if link is None or link.visitor.caller != visitor.caller or link.leaving.is_set():
+        if link is None or link.visitor.token != visitor.token or link.leaving.is_set():
             raise Refusal(404, "There is no such connection on this server. Initialize a new one")
-        link.visitor.token = visitor.token  # its holder may have renewed it
         return link
 
     async def _post(self, request: Request, visitor: Visitor) -> Response:
@@ -155,16 +158,17 @@ class Streamable:
         link, opened = _Link(visitor), asyncio.Event()
         admission = ExitStack()
         admission.enter_context(self._guard.admitted(visitor))
-        self._host.tasks.spawn(self._keep(link, message, admission, opened))
+        self._host.tasks.spawn(self._run(link, message, admission, opened))
         await first_of(opened.wait(), link.closed.wait())
-        answer = await link.take(None)
+        answer, _, later = (await link.take(None)).partition(b"\n")
+        link.keep(later, None)
         if not answer:
             raise Refusal(503, "The connection ended before the agent was ready")
-        self._metrics.sent(answer)
+        self._metrics.sent(answer + b"\n")
         # Both SDKs read a JSON-RPC error only from a response that names a connection.
         return Response(answer, headers={CONNECTION_HEADER: link.id}, media_type=_JSON)
 
-    async def _keep(
+    async def _run(
         self, link: _Link, initialize: Message, admission: ExitStack, opened: asyncio.Event
     ) -> None:
         async def run(connection: Connection) -> None:

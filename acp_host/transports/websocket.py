@@ -42,15 +42,22 @@ async def serve_websocket(
                 return 1009, f"The message is over the {limit}-byte limit"
             if event.get("bytes") == b"":
                 # The relay's input has ended, and a WebSocket cannot be half closed.
-                await first_of(connection.finish(), receive())
+                await first_of(finish(connection), receive())
                 break
             metrics.received.inc()
             await connection.receive(jsonrpc.parse(frame))
         return 1000, ""
 
+    async def finish(connection: Connection) -> None:
+        await connection.finish()
+        connection.peer.outbox.close()
+        await connection.wait_ended()
+
     async def ended(connection: Connection) -> _Close:
         await connection.wait_ended()
-        return (1001, "The host is stopping") if host.stopping else (1008, "Too slow to read")
+        if host.stopping:
+            return 1001, "The host is stopping"
+        return (1008, "The client stopped reading") if connection.peer.listening else (1000, "")
 
     async def revoked() -> _Close:
         await visitor.revoked.wait()
@@ -64,6 +71,7 @@ async def serve_websocket(
             await send({"type": "websocket.accept", "subprotocol": chosen, "headers": headers})
             metrics.opened.labels("websocket").inc()
             code, reason = await first_of(read(connection), ended(connection), revoked())
+        patience = host.stall_timeout if code == 1000 else _CLOSING
         # RuntimeError: the server has closed it already, as for an oversized message.
-        with anyio.move_on_after(_CLOSING), suppress(RuntimeError):
+        with anyio.move_on_after(patience), suppress(RuntimeError):
             await send({"type": "websocket.close", "code": code, "reason": reason})
