@@ -73,7 +73,8 @@ class State:
         return [
             ("", item["type"], item[id_field])
             for item in objects(self.status.get("background"))
-            if (id_field := _BACKGROUND_IDS.get(str(item.get("type")))) and is_id(item.get(id_field))
+            if (id_field := _BACKGROUND_IDS.get(str(item.get("type"))))
+            and is_id(item.get(id_field))
         ]
 
     def copy(self) -> "State":
