@@ -77,6 +77,10 @@ def _diff(item: Json) -> str:
     return "\n".join(lines)
 
 
+def question(params: Json) -> str:
+    return f"? {params.get('title') or params.get('message') or 'Allow this?'}"
+
+
 def diff_style(line: str) -> str:
     return {"+": "green", "-": "red", "@": "cyan", " ": "dim", "\\": "dim"}.get(line[:1], "bold")
 

@@ -121,14 +121,28 @@ class Renderer:
                 # v1 makes up a tool call for a question that has none.
                 if key in self._shown or any(describe.details(update)):
                     self._tool_call(key, update, whole=True, in_question=True)
-        self.note(f"? {params.get('title') or params.get('message') or 'Allow?'}", "bold yellow")
+        self._current = None
+        self.return_to(params)
         subject = params.get("subject")
         if isinstance(subject, dict) and subject.get("type") == "command":
             self.page.block(f"$ {subject.get('command')}\nin {subject.get('cwd')}", "", _BAR)
         for name in ("description", "url"):
             self.page.block(str(params.get(name) or ""), "", _BAR)
 
-    def decision(self, text: str, style: str) -> None:
+    def is_last(self, question: Json) -> bool:
+        return self._current == ("", "question", describe.question(question))
+
+    def return_to(self, question: Json) -> None:
+        """Repeat a question if something has come since, so that it is clear what is decided."""
+        if not self.is_last(question):
+            self.note(describe.question(question), "bold yellow")
+            self._current = "", "question", describe.question(question)
+
+    def decision(self, question: Json, text: str, style: str) -> None:
+        self.return_to(question)
+        self._close(text, style)
+
+    def _close(self, text: str, style: str) -> None:
         self._current = None
         self.page.line(("└ ", "dim"), (text, style))
 
@@ -202,7 +216,7 @@ class Renderer:
             else:
                 self.page.block(detail.text, "dim" if detail.kind == "output" else "", _BAR)
         if ends:
-            self.decision(status.replace("_", " "), _STATUS_STYLES.get(status, "dim"))
+            self._close(status.replace("_", " "), _STATUS_STYLES.get(status, "dim"))
         if finished:  # all that is still needed of it is its name
             named = {"sessionUpdate": "tool_call_update", "title": title, "status": status}
             call.fields = named | {"kind": fields.get("kind", "other")}
@@ -239,7 +253,7 @@ class Renderer:
             self._begin(key)
             code, signal = ending.get("exitCode"), ending.get("signal")
             words = f"signal {signal}" if signal else "ended" if code is None else f"exit {code}"
-            self.decision(words, "green" if code == 0 else "red")
+            self._close(words, "green" if code == 0 else "red")
 
     def _plan(self, key: Key, plan: object) -> None:
         shown, fields = self._state(key), plan if isinstance(plan, dict) else {}

@@ -172,7 +172,6 @@ class Transcript(Output):
         self._page = standard_page()
         self._renderer = Renderer(self._page)
         self._asked = dict(subject.state.asked)
-        self._last_question: Json | None = None  # if nothing has been printed since
         self._turn: int | None = None  # the last one introduced
         self._anything = False
 
@@ -194,7 +193,7 @@ class Transcript(Output):
                 self._start(next(transcript.turn_infos(conn, key, entry.seq, entry.turn or 0)))
             if isinstance(entry, Run):
                 chunk = {"sessionUpdate": entry.kind, "messageId": entry.message_id}
-                self._update(chunk | {"content": text_block("".join(entry.texts))}, "")
+                self._renderer.update(chunk | {"content": text_block("".join(entry.texts))})
             elif entry.kind == Fact.ANSWERED:
                 self._answered(entry)
             elif (inner := unwrap(entry.update))[1]["sessionUpdate"].startswith(
@@ -206,7 +205,7 @@ class Transcript(Output):
                     if not isinstance(item, TurnStart):
                         self._item(item)
             else:
-                self._update(inner[1], inner[0])
+                self._renderer.update(inner[1], inner[0])
 
     def flush(self) -> None:
         self._page.flush()
@@ -217,12 +216,8 @@ class Transcript(Output):
         self._page.end_line()
         self.flush()
 
-    def _update(self, update: Json, child: str) -> None:
-        self._last_question = None
-        self._renderer.update(update, child)
-
     def _item(self, item: Item) -> None:
-        self._anything, self._last_question = True, None
+        self._anything = True
         if isinstance(item, Entity):
             self._renderer.entity(item)
         elif isinstance(item, TurnStart):
@@ -234,14 +229,12 @@ class Transcript(Output):
             self._renderer.note(f"! {item.label}{by} at {_time(item.at)}", "yellow")
         else:
             self._renderer.question(item.params)
-            self._last_question = item.params
             self._decision(item)
 
     def _answered(self, event: Event) -> None:
         if asked := self._asked.pop(event.update["askId"], None):
             ask = Ask(event.seq, event.turn, event.at, asked["method"], asked["params"], event)
-            if self._last_question != ask.params:
-                self._renderer.note(f"? {ask.title}", "bold yellow")
+            self._renderer.return_to(ask.params)
             self._decision(ask)
 
     def _decision(self, ask: Ask) -> None:
@@ -253,8 +246,9 @@ class Transcript(Output):
             form = ask.answer.update["result"].get("content") or {}
             self._page.block(describe.plain(form), "", "│ ")
         by = f"by {ask.decided_by}" if ask.decided_by else "with no answer"
-        chosen = f" ({ask.option.get('name')})" if ask.option else ""
-        self._renderer.decision(f"{words} {by} at {_time(ask.answer.at)}{chosen}", style)
+        chosen = f", choosing “{ask.option.get('name')}”" if ask.option else ""
+        said = f"{words} {by} at {_time(ask.answer.at)}{chosen}"
+        self._renderer.decision(ask.params, said, style)
 
     def _start(self, turn: TurnInfo) -> None:
         self._turn, self._anything = turn.turn, True

@@ -39,9 +39,10 @@ def chat(ctx: click.Context, /, session: str | None, latest: bool, **settings: A
         # -P keeps a stray module in the working directory from standing in for one of ours.
         command=[sys.executable, "-P", "-m", "acp_host", "stdio", *arguments, *agent],
         environment=os.environ | environment,
+        max_protocol=settings["max_protocol"],
         prefix=session,
         latest=latest,
-        ends_with_us=settings["in_process"] or sys.platform == "win32",
+        ends_with_us=not settings["url"] and (settings["in_process"] or sys.platform == "win32"),
         way_back=lambda found: shlex.join(
             [*_program(), "chat", "--session", found, *repeated, *agent]
         ),

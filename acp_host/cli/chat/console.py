@@ -74,6 +74,9 @@ class Console(ABC):
     async def answer(self, query: Query) -> str | None:
         """None dismisses the question."""
 
+    def end_question(self) -> None:
+        self.changed.notify()
+
     @abstractmethod
     def ask_again(self, line: str, why: str) -> bool:
         """Deal with a line that is no answer. Returns whether to wait for another."""

@@ -24,6 +24,7 @@ from prompt_toolkit.layout import (
 from prompt_toolkit.output import ColorDepth, create_output
 from prompt_toolkit.styles import Style
 
+from acp_host.cli import describe
 from acp_host.cli.chat import slash
 from acp_host.cli.chat.console import Console, Query
 from acp_host.cli.page import Screen, paint
@@ -55,6 +56,7 @@ class Editor(Console, Completer):
         self.renderer = Renderer(self.page, clip=True)
         self._query: Query | None = None
         self._answers: asyncio.Queue[str | None] = asyncio.Queue()
+        self._draft = Document()
         self._about_to_leave = False
         self._spins = 0
         self._buffer = Buffer(
@@ -92,15 +94,21 @@ class Editor(Console, Completer):
 
     async def answer(self, query: Query) -> str | None:
         # What was being typed is put aside: it was not meant as an answer.
-        draft, self._query, self._answers = self._buffer.document, query, asyncio.Queue()
-        self._buffer.reset()
+        if self._query is None:
+            self._draft = self._buffer.document
+            self._buffer.reset()
+        self._query = query
         self.refresh()
-        try:
-            return await self._answers.get()
-        finally:
-            self._query = None
-            self._buffer.reset(draft)
-            self.refresh()
+        return await self._answers.get()
+
+    def end_question(self) -> None:
+        # Lines typed ahead are prompts: they must never answer a question that is yet to come.
+        while not self._answers.empty():
+            self._lines.append(self._answers.get_nowait() or "")
+        self._query = None
+        self._buffer.reset(self._draft)
+        self.refresh()
+        super().end_question()
 
     def ask_again(self, line: str, why: str) -> bool:
         self.page.block(why, "red", "│ ")
@@ -146,7 +154,7 @@ class Editor(Console, Completer):
                 self.session.cancel()
             elif self._buffer.text:
                 self._buffer.reset()
-            elif self._about_to_leave or not self.session.id:
+            elif self._about_to_leave or not self.session.ready:
                 self.session.leave()
             else:
                 self._about_to_leave = True
@@ -169,7 +177,7 @@ class Editor(Console, Completer):
 
     def _layout(self) -> HSplit:
         def mark(line: int, wraps: int) -> ANSI:
-            text, style = ("└ ", "bold yellow") if self._query else ("> ", "bold cyan")
+            text, style = ("└ > ", "bold yellow") if self._query else ("> ", "bold cyan")
             return ANSI("  " if line or wraps else paint(text, style))
 
         fitted: dict[str, Any] = {"wrap_lines": True, "dont_extend_height": True}
@@ -189,6 +197,8 @@ class Editor(Console, Completer):
         if tail := self.page.tail:
             yield tail
         if self._query:
+            if (asked := self.session.on_show) and not self.renderer.is_last(asked.params):
+                yield "\n" + paint(safe_line(describe.question(asked.params)), "bold yellow")
             for text in filter(None, (*self._query.choices, self._query.label)):
                 yield paint("│ ", "dim") + safe_line(text)
             return
@@ -206,7 +216,9 @@ class Editor(Console, Completer):
         elif self._about_to_leave:
             facts = ["Press Ctrl-C again to leave"]
         else:
-            facts = ["/help", "Ctrl-D leaves", *session.summary()] if session.id else ["Starting…"]
+            facts = (
+                ["/help", "Ctrl-D leaves", *session.summary()] if session.ready else ["Starting…"]
+            )
         return paint(safe_line(f"  {' · '.join(facts)}"), "dim")
 
     async def _spin(self) -> None:

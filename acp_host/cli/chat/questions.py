@@ -49,7 +49,7 @@ async def permission(console: Console, params: Json) -> Json:
 
     option = await _read(console, Query("", tuple(choices)), parse)
     allows = str(option.get("kind")).startswith("allow")
-    console.renderer.decision(str(option.get("name")), "green" if allows else "red")
+    console.renderer.decision(params, str(option.get("name")), "green" if allows else "red")
     return {"outcome": {"outcome": "selected", "optionId": option.get("optionId")}}
 
 
@@ -62,9 +62,9 @@ async def form(console: Console, params: Json) -> Json:
             content[name] = value
     # A form with no fields is a plain "go on?".
     if not content and not await _read(console, Query("Go on? [y/n]"), boolean):
-        console.renderer.decision("Declined", "red")
+        console.renderer.decision(params, "Declined", "red")
         return {"action": "decline"}
-    console.renderer.decision("Sent", "green")
+    console.renderer.decision(params, "Sent", "green")
     return {"action": "accept", "content": content}
 
 

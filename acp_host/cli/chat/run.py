@@ -28,6 +28,7 @@ _LAST_WORDS_TIMEOUT: Final = 1.0
 class Plan:
     command: list[str]
     environment: Mapping[str, str]
+    max_protocol: int
     prefix: str | None  # of the session to reopen
     latest: bool
     ends_with_us: bool  # whether the host stops when its client leaves
@@ -95,7 +96,7 @@ class _Chat:
 
     async def _converse(self) -> None:
         session, console = self._session, self._console
-        await session.initialize()
+        await session.initialize(self._plan.max_protocol)
         self._initialized = True
         if self._early_errors:
             console.say("".join(self._early_errors))

@@ -21,10 +21,10 @@ from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks
 
 _INFO: Final = {"name": "acp-host chat", "version": __version__}
+_WITHDRAWN: Final = "Withdrawn: answered elsewhere, or no longer needed"
 _FORMS: Final[Json] = {"elicitation": {"form": {}}}
 # The host may answer in either version, so both are spoken to at once.
-_INITIALIZE: Final = {
-    "protocolVersion": LATEST_VERSION,
+_INITIALIZE: Final[Json] = {
     "info": _INFO,
     "capabilities": _FORMS,
     "clientInfo": _INFO,
@@ -47,11 +47,13 @@ class ChatSession:
     def __init__(self, link: Link, console: Console) -> None:
         self.console = console
         self.id = ""
+        self.ready = False
         self.version = LATEST_VERSION
         self.config_options: list[Json] = []
         self.commands: list[Json] = []
         self.pending: list[_Prompt] = []  # our own, until their turns end
         self.questions: dict[jsonrpc.RequestId, asyncio.Task[None]] = {}
+        self.on_show: jsonrpc.Request | None = None  # the question that the user is being asked
         self.running = False  # v1 never tells
         self.cancelling = False
         self.failed = False
@@ -84,8 +86,9 @@ class ChatSession:
             facts.append(f"{cost['amount']:.2f} {cost.get('currency')}")
         return facts
 
-    async def initialize(self) -> None:
-        self.version = (await self._link.request("initialize", _INITIALIZE))["protocolVersion"]
+    async def initialize(self, highest_version: int) -> None:
+        params = _INITIALIZE | {"protocolVersion": highest_version}
+        self.version = (await self._link.request("initialize", params))["protocolVersion"]
 
     async def open(self, cwd: str, session_id: str | None) -> None:
         """Start a session, or reopen one and replay it."""
@@ -102,6 +105,7 @@ class ChatSession:
         self._set_options(result)
         # Commands and open questions follow that response, so this waits for them too.
         await self.request("session/status")
+        self.ready = True
 
     async def request(self, method: str, **params: Any) -> Any:
         return await self._link.request(method, {"sessionId": self.id, **params})
@@ -138,8 +142,9 @@ class ChatSession:
             case jsonrpc.Notification("$/cancel_request", {"requestId": request_id}):
                 if asking := self.questions.pop(request_id, None):
                     asking.cancel()
-                    why = "Withdrawn: answered elsewhere, or no longer needed"
-                    self._renderer.decision("Not answered" if self.cancelling else why, "yellow")
+                    if self.on_show and self.on_show.id == request_id:
+                        why = "Not answered" if self.cancelling else _WITHDRAWN
+                        self._renderer.decision(self.on_show.params, why, "yellow")
                     error = RpcError(errors.CANCELLED, "The question was withdrawn")
                     self._link.send(jsonrpc.error_frame(request_id, error))
             case jsonrpc.Request(request_id, asks.PERMISSION | asks.ELICITATION, dict()):
@@ -182,9 +187,10 @@ class ChatSession:
 
     def _on_prompt_response(self, prompt: _Prompt, response: jsonrpc.Response) -> None:
         if error := response.error:
-            reason = "cancelled" if error.code == errors.CANCELLED else "error"
-            unsent = f": {prompt.text[:200]}" if reason == "cancelled" else ""
-            self._end_turn(prompt, reason, error.message + unsent)
+            if error.code == errors.CANCELLED and not prompt.started:
+                self._end_turn(prompt, "cancelled", f"“{prompt.text[:200]}” was not run")
+            else:
+                self._end_turn(prompt, "error", error.message)
         elif self.version == 1:
             self._end_turn(prompt, response.result.get("stopReason"), None)
         else:
@@ -212,6 +218,7 @@ class ChatSession:
         if is_permission and self.version == 1:
             params = from_v1.permission(params)
         async with self._one_question:
+            self.on_show = jsonrpc.Request(request.id, request.method, params)
             source = params.get("sessionId", self.id)
             self._renderer.question(params, source if self.id and source != self.id else "")
             try:
@@ -220,8 +227,11 @@ class ChatSession:
             except questions.DismissedError:
                 # Input that has run out must not dismiss what was asked in someone else's turn.
                 await console.changed.until(lambda: self.pending or not console.exhausted)
-                self._renderer.decision("Not answered", "yellow")
+                self._renderer.decision(params, "Not answered", "yellow")
                 result = asks.no_answer(request.method)
+            finally:
+                self.on_show = None
+                console.end_question()
         del self.questions[request.id]
         self._link.send(jsonrpc.result_frame(request.id, result))
         self.settle()
