@@ -194,3 +194,10 @@ def test_a_file_that_is_not_ours_is_refused_untouched(cli, sqlite_db, contents):
     assert path.name in done.stderr
     assert "Traceback" not in done.stderr
     assert path.read_bytes() == before
+
+
+def test_a_database_from_a_newer_release_is_refused(spawn, cli, db):
+    spawn(db).kill()
+    sql(db, "UPDATE alembic_version SET version_num = '9999'")
+    assert "newer" in cli("stdio", "--in-process", "--db", db, status=1).stderr
+    assert sql(db, "SELECT version_num FROM alembic_version") == [("9999",)]

@@ -4,6 +4,7 @@ It shares no code with the product's fold, so that each checks the other.
 """
 
 import base64
+from itertools import groupby
 
 ROLES = {
     "user_message": "user",
@@ -38,8 +39,14 @@ class View:
         self.usage = {}
         self.latest = {}  # The last update of each kind.
         self._by_key = {}
-        for update in updates:
-            self.apply(update)
+        # Joining a long message once, not at each chunk, keeps this linear.
+        for message, run in groupby(updates, _message_of_plain_chunk):
+            run = list(run)
+            if message:
+                text = "".join(chunk["content"]["text"] for chunk in run)
+                run = [run[0] | {"content": {"type": "text", "text": text}}]
+            for update in run:
+                self.apply(update)
 
     def of(self, *types):
         return [entry for entry in self.entries if entry["type"] in types]
@@ -107,6 +114,16 @@ class View:
 
 def text_of(entry):
     return "".join(block.get("text", "") for block in entry.get("content", ()))
+
+
+def _message_of_plain_chunk(update):
+    kind = update["sessionUpdate"]
+    is_chunk = kind.endswith("_chunk") and update.keys() == {
+        "sessionUpdate",
+        "messageId",
+        "content",
+    }
+    return is_chunk and update["content"].keys() == {"type", "text"} and (kind, update["messageId"])
 
 
 def _patch(target, fields):
