@@ -142,6 +142,10 @@ class Entity:
     def begun_by(cls, key: Key, entry: Entry) -> "Entity":
         return cls(*key, entry.seq, entry.seq - 1, entry.turn, entry.at, entry.at)
 
+    def unborn(self) -> "Entity":
+        """This entity before its first event."""
+        return Entity(*self.key, self.seq, self.seq - 1, self.turn, self.at, self.at)
+
     @property
     def key(self) -> Key:
         return self.child, self.type, self.id

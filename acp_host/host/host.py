@@ -20,7 +20,7 @@ from acp_host.protocol.capabilities import LATEST_VERSION
 from acp_host.protocol.jsonrpc import LineDecoder
 from acp_host.store.database import Location
 from acp_host.store.errors import StoreError, UnknownSessionError
-from acp_host.store.journal import new_id
+from acp_host.store.journal import new_session_id
 from acp_host.store.sessions import load_tip
 from acp_host.store.store import Store
 from acp_host.tasks import Signal, Tasks
@@ -171,7 +171,7 @@ class Host:
 
     @asynccontextmanager
     async def new_session(self) -> AsyncIterator[LiveSession]:
-        live = LiveSession(self, new_id("sess"), 0, State())
+        live = LiveSession(self, new_session_id(), 0, State())
         self.sessions[live.id] = live
         async with self._using(live):
             yield live

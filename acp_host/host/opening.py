@@ -13,7 +13,7 @@ from acp_host.protocol import errors, requests
 from acp_host.protocol.capabilities import REPLAY_AFTER
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 from acp_host.store import copy
-from acp_host.store.journal import new_id
+from acp_host.store.journal import new_session_id
 
 if TYPE_CHECKING:
     from acp_host.host.connection import Connection
@@ -51,7 +51,7 @@ async def resume(connection: "Connection", call: Call) -> None:
 async def fork(connection: "Connection", call: Call) -> None:
     request = requests.ForkSession.read(call.params)
     settings, values = _checked_settings(connection, request)
-    host, caller, fork_id = connection.host, connection.peer.caller, new_id("sess")
+    host, caller, fork_id = connection.host, connection.peer.caller, new_session_id()
     async with host.session(request.session_id, caller):
         with errors.as_invalid_params():
             await host.store.writing(

@@ -51,6 +51,7 @@ class Batch:
     entries: list[Entry]
     # Replies to commands in the inbox, so that a command and its effect commit together.
     replies: list[Json] = field(default_factory=list)
+    minted: set[str] = field(default_factory=set)  # new IDs, which need no look-up
 
 
 def append(database: Database, conn: Connection, batches: Sequence[Batch]) -> list[Batch]:
@@ -87,6 +88,7 @@ def _write(database: Database, conn: Connection, chains: dict[Batch, list[bytes]
         if batch.entries:
             for entry in batch.entries:
                 tip.encoder.encode(tip.key, entry, rows, more_text)
+            tip.projector.minted = batch.minted
             tip.projector.project(conn, tip.key, batch.entries, links, changes)
             tip.chain = links[-1]
     _INSERT_EVENT.run_many(conn, rows)

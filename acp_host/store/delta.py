@@ -5,6 +5,7 @@ update's JSON, then add the literal. The SQL views apply it with `substr` alone.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Final
 
 from acp_host.codec import Json, dumps_text, loads
@@ -14,17 +15,18 @@ _MAX_DEPTH: Final = 100  # bounds the work of reading any one row
 _MIN_COPY: Final = 24
 
 
-@dataclass(slots=True)
+@dataclass
 class Version:
-    """One stored update, in the form that the next is compared with."""
+    """One stored update, which the next for its entity is compared with."""
 
     seq: int
-    members: dict[str, str]  # each top-level field as `"name":value`
+    update: Json
     depth: int = 0
 
-    @classmethod
-    def of(cls, seq: int, update: Json) -> "Version":
-        return cls(seq, {name: dumps_text({name: value})[1:-1] for name, value in update.items()})
+    @cached_property
+    def members(self) -> dict[str, str]:
+        """Each top-level field as `"name":value`."""
+        return {name: dumps_text({name: value})[1:-1] for name, value in self.update.items()}
 
     def difference_from(self, base: "Version") -> str | None:
         """The difference, if storing it is worthwhile."""

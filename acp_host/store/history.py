@@ -79,7 +79,7 @@ def as_of(conn: Connection, session: int, rows: Iterable[Any], seq: int) -> list
     for row in rows:
         entity = stored_entity(row)
         if entity.last_seq > seq:
-            entity = Entity(*entity.key, entity.seq, entity.seq - 1, entity.turn, entity.at)
+            entity = entity.unborn()
             behind.append(entity)
         elif row[9]:  # open
             behind.append(entity)

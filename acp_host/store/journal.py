@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from random import Random
 from time import time
 from typing import TYPE_CHECKING, Any, Final
 
@@ -35,8 +36,19 @@ _MAX_WEIGHT: Final = 512 * 1024
 _ROW_WEIGHT: Final = 64
 
 
+_random = Random()  # not os.urandom, which gives up the GIL at every call
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+
 def new_id(prefix: str) -> str:
-    return f"{prefix}_{os.urandom(10).hex()}"
+    """Unique, and in order of time, so that an index of them grows at one end."""
+    return f"{prefix}_{int(time() * 1000):011x}{_random.getrandbits(52):013x}"
+
+
+def new_session_id() -> str:
+    """Random throughout, so that a short prefix tells it from the rest."""
+    return f"sess_{os.urandom(10).hex()}"
 
 
 def checked(update: Any, options: list[Json]) -> Json:
@@ -115,6 +127,8 @@ class Journal:
             own_id = update["messageId"]
         elif kind in (Fact.HELD, Fact.INSERTED, Fact.DROPPED):
             own_id = update["promptId"]
+            if kind == Fact.INSERTED:
+                self._pending.minted.add(own_id)
         elif kind in ("tool_call_update", "tool_call_content_chunk", "compaction_update"):
             self._track_status(child, update)
         update = wrap(child, update)
@@ -158,6 +172,7 @@ class Journal:
         if self._batches_done < target:
             assert self.failure
             raise self.failure
+        self._slice_start = time()
 
     # The writer's side.
 
@@ -209,8 +224,12 @@ class Journal:
     def _message_id(self, child: str, kind: str, given: str | None) -> str:
         current_kind, current_id = self._messages.get(child, ("", ""))
         continues = kind == current_kind and kind in MESSAGE_CHUNKS
-        minted = current_id if continues else new_id("msg")
-        message_id = checked_id(given, "messageId") if given else minted
+        if given:
+            message_id = checked_id(given, "messageId")
+        elif continues:
+            message_id = current_id
+        else:
+            self._pending.minted.add(message_id := new_id("msg"))
         self._messages[child] = kind, message_id
         return message_id
 

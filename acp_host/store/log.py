@@ -62,7 +62,7 @@ class LogEncoder:
             self._versions.clear()
         elif len(event.raw) >= delta.MIN_BYTES and not is_chunk(event):
             key = key_of(event)
-            base, version = self._versions.pop(key, None), delta.Version.of(event.seq, event.update)
+            base, version = self._versions.pop(key, None), delta.Version(event.seq, event.update)
             _remember(self._versions, key, version)
             if base and (difference := version.difference_from(base)):
                 return _row(session, event, body=difference, ref=base.seq)

@@ -1,7 +1,7 @@
 """Keeps the projections in step with the log, in the transaction that extends it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -67,8 +67,9 @@ class Changes:
 class _Slot:
     entity: Entity
     indexed: str | None  # the searchable text of its stored row; None if there is no row yet
-    open: bool = False
     settled_before: bool = False
+    # The row and text that an open entity had before its chunks. None if they began it.
+    before_chunks: tuple[Json, str] | None = None
 
 
 class Projector:
@@ -76,11 +77,13 @@ class Projector:
 
     def __init__(self, state: State, chain: bytes) -> None:
         self.state = state
+        self.minted: Container[str] = ()  # IDs that the next entries are the first to use
         self._chain = chain
         self._saved_state = "" if state.head else None
         self._slots: dict[Key, _Slot] = {}
         self._resumed = not state.head
-        self._due: dict[Key, tuple[_Slot, Json | None, str]] = {}
+        self._open: dict[Key, _Slot] = {}
+        self._due: dict[Key, _Slot] = {}
 
     def project(
         self,
@@ -120,52 +123,58 @@ class Projector:
     def _resume(self, conn: Connection, session: int) -> None:
         for row in history.open_rows(conn, session):
             entity = history.stored_entity(row)
-            self._slots[entity.key] = _Slot(entity, searchable(entity), open=True)
+            self._open[entity.key] = _Slot(entity, searchable(entity))
+        self._slots.update(self._open)
         history.catch_up(conn, session, [s.entity for s in self._slots.values()], self.state.head)
         self._resumed = True
 
     def _fold(self, conn: Connection, session: int, key: Key, entry: Entry, chunk: bool) -> None:
         slot = self._slots.get(key) or self._load(conn, session, key, entry)
-        if chunk and not slot.open:
-            slot.open = True
-            row = history.entity_row(session, slot.entity, True)
-            self._due[key] = slot, row, searchable(slot.entity)
-        slot.entity.apply(entry)
         if not chunk:
-            self._settle(slot)
+            self._settle(key, slot)
+        elif key not in self._open:
+            self._open[key] = self._due[key] = slot
+            if slot.settled_before:
+                slot.before_chunks = _stored_form(session, slot.entity, True)
+        slot.entity.apply(entry)
 
     def _load(self, conn: Connection, session: int, key: Key, entry: Entry) -> _Slot:
-        if row := history.stored_row(conn, session, key):
+        if key[2] not in self.minted and (row := history.stored_row(conn, session, key)):
             entity = history.stored_entity(row)
             slot = _Slot(entity, searchable(entity), settled_before=True)
         else:
             slot = _Slot(Entity.begun_by(key, entry), None)
         # Something new usually means that what came before is complete. An entity that proves
         # otherwise then stays open, or interleaving would rewrite it again and again.
-        still_open = [other for other in self._slots.values() if other.open]
-        for age, other in enumerate(reversed(still_open)):
+        for age, (other_key, other) in enumerate([*reversed(self._open.items())]):
             if not other.settled_before or age >= _CACHED:
-                self._settle(other)
+                self._settle(other_key, other)
         self._slots[key] = slot
         return slot
 
-    def _settle(self, slot: _Slot) -> None:
-        slot.open, slot.settled_before = False, True
-        self._due[slot.entity.key] = slot, None, ""
+    def _settle(self, key: Key, slot: _Slot) -> None:
+        slot.settled_before, slot.before_chunks = True, None
+        self._open.pop(key, None)
+        self._due[key] = slot
 
     def _write_entities(self, session: int, changes: Changes) -> None:
-        for slot, row, text in self._due.values():
+        for key, slot in self._due.items():
             entity = slot.entity
-            if row is None:
-                row, text = history.entity_row(session, entity, False), searchable(entity)
+            if key in self._open:
+                row, text = slot.before_chunks or _stored_form(session, entity.unborn(), True)
+                slot.before_chunks = None
+            else:
+                row, text = _stored_form(session, entity, False)
+                if entity.type in MESSAGE_TYPES or row["status"] in FINAL_STATUSES:
+                    del self._slots[key]
             changes.rows[_ADD_ENTITY if slot.indexed is None else _SET_ENTITY].append(row)
             if text != (old := slot.indexed or ""):
                 changes.index.append(Reindex(row["key"], terms(old) if old else [], terms(text)))
             slot.indexed = text
         self._due = {}
-        for age, (key, slot) in enumerate(reversed(list(self._slots.items()))):
-            done = slot.entity.type in MESSAGE_TYPES or slot.entity.status in FINAL_STATUSES
-            if not slot.open and (done or age >= _CACHED or not self.state.in_turn):
+        kept = _CACHED if self.state.in_turn else 0
+        for key in [*reversed(self._slots)][kept:]:
+            if key not in self._open:
                 del self._slots[key]
 
     def _write_state(self, session: int, changes: Changes) -> None:
@@ -202,9 +211,8 @@ class Projector:
         )
         row = {"session": session, "turn": self.state.turns}
         changes.rows[_END_TURN].append(row | dict(zip(_TURN_END, values, strict=True)))
-        for slot in self._slots.values():
-            if slot.open:
-                self._settle(slot)
+        for key, slot in [*self._open.items()]:
+            self._settle(key, slot)
 
     def _record_permission(self, session: int, event: Event, changes: Changes) -> None:
         fact = event.update
@@ -227,6 +235,12 @@ class Projector:
                     "decided_at": event.at,
                 }
             )
+
+
+def _stored_form(session: int, entity: Entity, is_open: bool) -> tuple[Json, str]:
+    """An entity's row, and the text by which that row is found."""
+    row = history.entity_row(session, entity, is_open)
+    return row, row["text"] or searchable(entity)
 
 
 def summary(state: State) -> Json:

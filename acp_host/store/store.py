@@ -20,7 +20,7 @@ from acp_host.store import coordination, history, sessions, tables
 from acp_host.store.append import Tip
 from acp_host.store.database import Database, Location
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
-from acp_host.store.journal import Journal, checked, new_id
+from acp_host.store.journal import Journal, checked, new_session_id
 from acp_host.store.log import LogReader
 from acp_host.store.sessions import PAGE_SIZE, SessionPage, load_tip
 from acp_host.store.watcher import Watcher
@@ -75,7 +75,9 @@ class Store:
         self, cwd: Location, *, session_id: str | None = None, owner: str | None = None
     ) -> str:
         """Start a session, and return its ID. Raises ConflictError if that ID is taken."""
-        session_id = new_id("sess") if session_id is None else checked_id(session_id, "session ID")
+        session_id = (
+            new_session_id() if session_id is None else checked_id(session_id, "session ID")
+        )
         journal = self.journal(Tip(session_id))
         journal.add(created(os.path.abspath(cwd), owner), owner)
         try:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, Final
 
@@ -11,6 +11,7 @@ from acp_host.conversation.fold import Entity
 
 _MAX_TERM_LENGTH: Final = 40
 WORD: Final = re.compile(r"[^\W_]+")
+_ASCII_WORDS: Final = bytes(c if bytes([c]).isalnum() else ord(" ") for c in range(256)).lower()
 _TOOL_REQUEST: Final = ("title", "name", "rawInput", "locations")
 _TOOL_RESULT: Final = ("content", "rawOutput")
 _NOT_PROSE: Final = frozenset({"type", "format", "mimeType", "blob", "_meta"})
@@ -32,7 +33,7 @@ def searchable(entity: Entity) -> str:
     if entity.type != "tool_call":
         return ""
     names = _TOOL_REQUEST + _TOOL_RESULT if entity.status in FINAL_STATUSES else _TOOL_REQUEST
-    return "\n".join(_strings([entity.update.get(name) for name in names]))
+    return "\n".join(_strings(map(entity.update.get, names), []))
 
 
 def normalized(text: str) -> str:
@@ -41,24 +42,24 @@ def normalized(text: str) -> str:
 
 def terms(text: str) -> list[str]:
     """The distinct words of a text; in unspaced scripts, its characters and their pairs."""
-    distinct = " ".join(set(normalized(text).split()))
-    found: set[str] = set()
-    if not distinct.isascii():
-        parts = unspaced().split(distinct)
-        distinct = " ".join(parts[::2])
+    if text.isascii():
+        found = set(text.encode().translate(_ASCII_WORDS).decode().split())
+    else:
+        parts = unspaced().split(" ".join(set(normalized(text).split())))
+        found = set(WORD.findall(" ".join(parts[::2])))
         for stretch in WORD.findall(" ".join(parts[1::2])):
             found.update(stretch, map(str.__add__, stretch, stretch[1:]))
-    found.update([word[:_MAX_TERM_LENGTH] for word in WORD.findall(distinct)])
+    if max(map(len, found), default=0) > _MAX_TERM_LENGTH:
+        found = {word[:_MAX_TERM_LENGTH] for word in found}
     return list(found)
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item)
-    elif isinstance(value, dict) and value.get("type") not in ("image", "audio"):
-        for name, item in value.items():
-            if name not in _NOT_PROSE:
-                yield from _strings(item)
+def _strings(values: Iterable[Any], found: list[str]) -> list[str]:
+    for value in values:
+        if type(value) is str:
+            found.append(value)
+        elif type(value) is list:
+            _strings(value, found)
+        elif type(value) is dict and value.get("type") not in ("image", "audio"):
+            _strings([item for name, item in value.items() if name not in _NOT_PROSE], found)
+    return found
