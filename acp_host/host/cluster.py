@@ -6,6 +6,7 @@ import platform
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from time import monotonic, time
 from typing import TYPE_CHECKING, Final
 
@@ -13,10 +14,12 @@ from sqlalchemy import Connection
 
 from acp_host._version import __version__
 from acp_host.conversation.fold import Entity
+from acp_host.host.caller import Caller
+from acp_host.host.liveness import Heartbeat
 from acp_host.store import coordination, history
 from acp_host.store.append import Tip
-from acp_host.store.coordination import Presence, Survey
-from acp_host.store.errors import StoreError
+from acp_host.store.coordination import Presence, Sighting
+from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.watcher import TICK, Subscription
 from acp_host.tasks import logger
 
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 _IDLE_TICK: Final = 2.0
 _SURVEY_SIZE: Final = 5000
+_REMEMBERED_HOSTS: Final = 256
 
 
 class Cluster:
@@ -39,19 +43,9 @@ class Cluster:
         self._saved: dict[int, Presence] = {}
         self._saving = asyncio.Lock()
         self._retracted: list[int] = []
-        self._last_beat = 0.0
-        self._last_survey = monotonic()
-        self._elapsed = 0.0
-        # For each host that holds work: its last beat (None without its lock), and since when.
-        self._watched: dict[str, tuple[int | None, float]] = {}
-
-    def is_dead(self, host_id: str | None) -> bool:
-        """Whether a host has lost its lock, or been silent for a whole lease."""
-        if host_id not in self._watched:
-            return False
-        beat, since = self._watched[host_id]
-        patience = self._database.death_grace if beat is None else self._host.lease
-        return self._elapsed - since >= patience
+        self._heartbeat = Heartbeat(self._database, host.id, host.lease)
+        self._surveys = count()
+        self._silent: dict[str, int | None] = {}  # hosts that lost work, and their last beat then
 
     async def join(self) -> None:
         if not self._joined:
@@ -65,9 +59,18 @@ class Cluster:
 
     async def claim(self, live: "LiveSession") -> tuple[Tip | None, list[Entity]]:
         """Take a session if it is free. Also returns what an earlier owner left unfinished."""
-        dead = [host_id for host_id in self._watched if self.is_dead(host_id)]
+        earlier = live.vigil.abandoned
 
         def claim(conn: Connection) -> tuple[Tip | None, list[Entity]]:
+            dead = []
+            # The holder may have stirred while this waited for its turn to write.
+            now = earlier and self._survey([live.key], conn).get(live.key)
+            if earlier and now and now.holder and now.signs_of_life == earlier.signs_of_life:
+                self._database.evict_writer(conn, live.key, now.epoch)
+                dead = [now.holder]
+                self._silent[now.holder] = now.beat
+                if len(self._silent) > _REMEMBERED_HOSTS:
+                    del self._silent[next(iter(self._silent))]
             tip = coordination.claim(self._database, conn, live.id, self._host.id, dead)
             return tip, history.unfinished(conn, tip.key) if tip and tip.state.busy else []
 
@@ -82,8 +85,10 @@ class Cluster:
     async def is_running(self, host_id: str) -> bool:
         if host_id == self._host.id:
             return True
-        alive = await self._store.reading(lambda conn: self._database.is_alive(conn, host_id))
-        return alive and not self.is_dead(host_id)
+        beat = await self._store.reading(
+            lambda conn: coordination.last_beat(self._database, conn, host_id)
+        )
+        return beat not in (None, self._silent.get(host_id))
 
     def wake(self, live: "LiveSession") -> None:
         if self._changes and live.key:
@@ -126,27 +131,32 @@ class Cluster:
         """Bring these sessions up to date with the database."""
         for start in range(0, len(sessions), _SURVEY_SIZE):
             some = sessions[start : start + _SURVEY_SIZE]
+            serial, clock = next(self._surveys), self._heartbeat.clock
             survey = await self._store.reading(partial(self._survey, [live.key for live in some]))
-            self._watch(survey)
-            await asyncio.gather(*(live.observe(survey.sessions.get(live.key)) for live in some))
+            observations = []
+            for live in some:
+                seen = survey.get(live.key)
+                is_latest = seen and live.vigil.note(seen, serial, clock, self._heartbeat)
+                observations.append(live.observe(seen, bool(is_latest)))
+            await asyncio.gather(*observations)
 
     async def run(self) -> None:
         """Follow other processes' writes, and take over from those that die."""
         self._store.watcher.on_tick = partial(self._tick, asyncio.get_running_loop())
         with self._store.watcher.subscribe(own_writes=False) as self._changes:
-            last_full = monotonic()
+            last_full = last_adoption = monotonic()
             while True:
-                busy = any(live.state.busy or live.users for live in self._host.sessions.values())
-                interval = TICK if busy else _IDLE_TICK
+                interval = TICK if self._has_work() else _IDLE_TICK
                 keys = await self._changes.wait(max(0, last_full + interval - monotonic()))
                 if keys is None or monotonic() - last_full >= interval:
                     keys, last_full = None, monotonic()
                 try:
                     await self._keep_up(keys)
+                    if monotonic() - last_adoption >= _IDLE_TICK:
+                        last_adoption = monotonic()
+                        await self._adopt()
                 except StoreError as error:
                     logger.debug("Could not follow the database: %s", error)
-                    # Nobody could show a sign of life meanwhile, so silence starts afresh.
-                    self._watched.clear()
                 except Exception:
                     logger.exception("Could not follow the database")
 
@@ -158,23 +168,20 @@ class Cluster:
             await live.take_over()
         await self.save_presence()
 
-    def _survey(self, keys: list[int], conn: Connection) -> Survey:
-        return coordination.survey(self._database, conn, self._host.id, keys)
+    async def _adopt(self) -> None:
+        """Take up work that fell to this host just as it let the session leave its memory."""
+        host = self._host
+        awaited = await self._store.reading(lambda conn: coordination.awaited_from(conn, host.id))
+        for session_id in set(awaited) - host.sessions.keys():
+            with suppress(UnknownSessionError):
+                async with host.session(session_id, Caller.this_user()) as live:
+                    await live.take_over()
 
-    def _watch(self, survey: Survey) -> None:
-        # Count only time that this process was running too: after a laptop's sleep, or a pause
-        # of our own, others have had no chance to beat.
-        now = monotonic()
-        self._elapsed += min(now - self._last_survey, 2 * TICK)
-        self._last_survey = now
-        holders = {seen.holder for seen in survey.sessions.values() if seen.holder and seen.busy}
-        for host_id in (holders | (survey.beats.keys() & self._watched)) - {self._host.id}:
-            beat = survey.beats.get(host_id)
-            if host_id not in self._watched or self._watched[host_id][0] != beat:
-                self._watched.pop(host_id, None)
-                self._watched[host_id] = beat, self._elapsed
-        while len(self._watched) > _SURVEY_SIZE:
-            del self._watched[next(iter(self._watched))]
+    def _has_work(self) -> bool:
+        return any(live.state.busy or live.users for live in [*self._host.sessions.values()])
+
+    def _survey(self, keys: list[int], conn: Connection) -> dict[int, Sighting]:
+        return coordination.survey(self._database, conn, self._host.id, keys)
 
     def _register(self, conn: Connection) -> None:
         self._database.hold_lock(self._host.id)
@@ -189,21 +196,16 @@ class Cluster:
         self._joined = True
 
     def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
-        """In the watcher's thread: keep the lock, and beat while there is work to lose."""
-        if not self._joined or monotonic() - self._last_beat < min(2 * TICK, self._host.lease / 4):
-            return
-        self._last_beat = monotonic()
-        relocked = self._database.hold_lock(self._host.id)
-        if relocked or any(
-            live.runner and live.state.busy for live in [*self._host.sessions.values()]
-        ):
-            with self._database.write() as conn:
-                if not coordination.beat(conn, self._host.id):
-                    # Another host took this one for dead, and cleared its rows away.
-                    self._register(conn)
-                    loop.call_soon_threadsafe(self._announce_all)
+        def return_from_the_dead(conn: Connection) -> None:
+            self._register(conn)
+            loop.call_soon_threadsafe(self._rejoined)
 
-    def _announce_all(self) -> None:
+        if self._joined:
+            self._heartbeat.tick(self._has_work(), return_from_the_dead)
+
+    def _rejoined(self) -> None:
+        """Another host took this one for dead, and cleared its rows away."""
         self._saved.clear()
         for live in self._host.sessions.values():
             self.announce(live)
+            live.posts.fail_all()

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 MAX_HELD: Final = 100
 
 
+def call_interrupted() -> RpcError:
+    return RpcError(errors.INTERNAL_ERROR, "The session changed hands during this call")
+
+
 async def run(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
     await runner.settled()
     if runner.state.deleted_at is not None:

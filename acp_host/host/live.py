@@ -12,10 +12,12 @@ from acp_host.codec import Json
 from acp_host.conversation.events import Entry, Fact, Run
 from acp_host.conversation.state import State
 from acp_host.host import commands
+from acp_host.host.liveness import Vigil
+from acp_host.host.posts import Posts
 from acp_host.host.runner import Runner
 from acp_host.protocol.dialect import SharedFrames
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
-from acp_host.store import coordination, sessions
+from acp_host.store import sessions
 from acp_host.store.append import Tip
 from acp_host.store.coordination import Presence, Sighting
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
@@ -43,7 +45,8 @@ class LiveSession:
         self.attachments: list[Attachment] = []
         self.origins: dict[str, Attachment] = {}  # who sent each unfinished prompt from here
         self.latest: Attachment | None = None  # the last client to attach, even if it has left
-        self.others: dict[str, Presence] = {}
+        self.vigil = Vigil()
+        self.posts = Posts(self)
         self.runner: Runner | None = None
         self.users = 0  # requests that are using it
         self.quiet_until = 0  # a new session's own first events, which no client needs
@@ -54,13 +57,17 @@ class LiveSession:
         self._following = asyncio.Lock()
         self._retiring: asyncio.Task[None] | None = None
         self._submitting: Counter[Attachment | None] = Counter()
-        self._posted: dict[int, Json | None] = {}  # commands in the inbox, and their replies
         self._outage: StoreError | None = None
         self._mending = False
 
     @property
+    def others(self) -> dict[str, Presence]:
+        """The clients of other processes, by host."""
+        return self.vigil.others
+
+    @property
     def is_open(self) -> bool:
-        working = self.state.busy and not self.host.cluster.is_dead(self._holder)
+        working = self.state.busy and not self.vigil.abandoned
         return bool(self.attachments or self.others or self.runner or working)
 
     @property
@@ -150,7 +157,7 @@ class LiveSession:
 
     def answer(self, ask_id: str, result: Json, actor: str) -> None:
         async def submit() -> None:
-            with suppress(StoreError, RpcError):  # then the turn has failed, and the ask with it
+            with suppress(StoreError, RpcError):  # then the turn has ended, and the ask with it
                 await self.submit("answer", actor, {"askId": ask_id, "result": result})
 
         self.host.tasks.spawn(submit())
@@ -162,46 +169,36 @@ class LiveSession:
         command = {"verb": verb, "actor": actor, **fields}
         self.users += 1
         self._submitting[origin] += 1
+        turn = self.state.turns
         try:
-            while runner := await self._own():
-                with suppress(ConflictError):  # it changed hands, and nothing was written
+            while True:
+                try:
+                    if (runner := await self._own()) is None:
+                        return await self.posts.send(command)
+                except StoreError as error:
+                    if self._mending:  # the turn was this process's, and has already stopped
+                        raise
+                    await self.posts.wait_to_retry(command, error, turn)
+                    continue
+                try:
                     result = await commands.run(runner, command, origin)
                     await runner.journal.flush()
                     return result
-            return await self._post(command)
+                except ConflictError:  # it changed hands, and nothing was written
+                    if verb == "call":  # but the backend may have acted
+                        raise commands.call_interrupted() from None
         finally:
             self.users -= 1
             self._submitting -= Counter([origin])
             self.host.release(self)
 
-    async def _post(self, command: Json) -> Json:
-        host, store = self.host, self.host.store
-        posting = partial(coordination.post, store.database, session=self.key, sender=host.id)
-        command_id = await store.writing(partial(posting, command=command))
-        self._posted[command_id] = None
-        host.cluster.wake(self)
-        try:
-            await self.changed.until(lambda: self._posted[command_id] or self.purged)
-        finally:
-            reply = self._posted.pop(command_id)
-            host.cluster.retract(command_id)
-        if reply is None or reply.get("unknown"):
-            raise UnknownSessionError(self.id)
-        if "error" in reply:
-            raise RpcError.from_json(reply["error"])
-        result: Json = reply["result"]
-        return result
-
     # Ownership.
 
     @property
     def _is_orphaned(self) -> bool:
-        handed_here = self._holder == self.host.id
-        return (
-            self.state.busy
-            and not self.runner
-            and (handed_here or self.host.cluster.is_dead(self._holder))
-        )
+        # A turn with no holder is being written through `Store`. Held prompts were left behind.
+        is_free = self._holder == self.host.id or (not self._holder and bool(self.state.held))
+        return self.state.busy and not self.runner and (is_free or bool(self.vigil.abandoned))
 
     async def _own(self) -> Runner | None:
         """This process's runner, taking the session if no other process is busy with it."""
@@ -245,7 +242,7 @@ class LiveSession:
         async def retire(runner: Runner) -> None:
             try:
                 await runner.stop()
-                if successor or not runner.state.busy:
+                if not runner.journal.failure:
                     await self.host.cluster.hand_over(runner.journal.tip, successor)
                     self._holder = successor
             except StoreError:
@@ -294,7 +291,7 @@ class LiveSession:
 
     # The committed log.
 
-    async def observe(self, seen: Sighting | None) -> None:
+    async def observe(self, seen: Sighting | None, is_latest: bool) -> None:
         """Act on what the database says. It may already be out of date."""
         if seen is None:
             self._vanish()
@@ -303,22 +300,22 @@ class LiveSession:
         if runner and (seen.epoch > runner.journal.tip.epoch or seen.head > runner.state.head):
             runner.journal.fail(ConflictError(f"Another writer has taken session {self.id}"))
             runner = None
-        self.others = seen.others
         if runner is None:
-            self._holder = seen.holder
+            if is_latest:
+                self._holder = seen.holder
             await self._follow(seen.head)
         elif seen.epoch == runner.journal.tip.epoch and not self._retiring:
             runner.take_commands(seen.commands)
             runner.attend()
-        if replies := {id_: reply for id_, reply in seen.replies.items() if id_ in self._posted}:
+        if any(command_id in self.posts for command_id in seen.replies):
             await self._follow(seen.head)
-            self._posted.update((id_, r) for id_, r in replies.items() if id_ in self._posted)
-            self.changed.notify()
+            self.posts.receive(seen.replies)
 
     async def take_over(self) -> None:
         """Take a session whose owner has died, or has left it with our commands unanswered."""
-        wanted = self.has_work or self._posted or any(a.present for a in self.attachments)
-        unanswered = None in self._posted.values() and not (self.state.busy and self._holder)
+        is_mine = self._holder == self.host.id
+        wanted = is_mine or self.has_work or self.posts.unanswered or self.presence.clients
+        unanswered = self.posts.unanswered and not (self.state.busy and self._holder)
         if not self.runner and not self._mending and ((wanted and self._is_orphaned) or unanswered):
             with suppress(RpcError):
                 await self._own()

@@ -16,6 +16,7 @@ from acp_host.host.questions import Questions
 from acp_host.host.residence import Residence
 from acp_host.host.turn import Session, Turn
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.store import coordination
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import Journal
 from acp_host.store.log import LogReader
@@ -272,6 +273,11 @@ class Runner:
     async def _obey(self, command_id: int, command: Json) -> None:
         reply: Json
         try:
+            # Any other command takes effect in the same commit as its reply, so never twice.
+            if command["verb"] == "call" and not await self._host.store.writing(
+                lambda conn: coordination.start_call(conn, command_id)
+            ):
+                raise commands.call_interrupted()
             reply = {"result": await commands.run(self, command, None)}
         except UnknownSessionError:
             reply = {"unknown": True}

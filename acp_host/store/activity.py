@@ -23,7 +23,7 @@ def live_sessions(conn: Connection, host_ids: list[str]) -> list[Json]:
     waiting = select(inbox.c.session, func.count()).where(
         inbox.c.reply.is_(None), inbox.c.sender.in_(host_ids)
     )
-    commands = {key: count for key, count in conn.execute(waiting.group_by(inbox.c.session))}
+    commands = {row[0]: row[1] for row in conn.execute(waiting.group_by(inbox.c.session))}
     attended = sessions.c.key.in_(select(presence.c.session).where(presence.c.host.in_(host_ids)))
     live = select(sessions.c.session_id).where(or_(sessions.c.busy, attended))
     found = []

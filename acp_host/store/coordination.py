@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from time import time
+from typing import Final
 
 from sqlalchemy import Connection, delete, insert, or_, select, update
 
@@ -10,6 +13,9 @@ from acp_host.store.append import Tip
 from acp_host.store.database import Database
 from acp_host.store.sessions import load_tip
 from acp_host.store.tables import hosts, inbox, presence, sessions
+
+_FORGET_AFTER_MS: Final = 3_600_000
+_STARTED_CALL: Final = dumps_text({"verb": "call"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,22 +36,30 @@ class Sighting:
     busy: bool
     commands: dict[int, Json] = field(default_factory=dict)  # unanswered, in order
     replies: dict[int, Json] = field(default_factory=dict)  # to this host's commands
-    others: dict[str, Presence] = field(default_factory=dict)  # of living hosts
+    others: dict[str, Presence] = field(default_factory=dict)  # of other hosts, dead or alive
+    locked: set[str] = field(default_factory=set)  # which of the hosts named here hold their lock
+    beat: int | None = None  # the holder's
 
+    @property
+    def holder_has_lock(self) -> bool:
+        return self.holder in self.locked
 
-@dataclass(slots=True)
-class Survey:
-    sessions: dict[int, Sighting]
-    beats: dict[str, int]  # of the other hosts that matter to these sessions and hold their lock
+    @property
+    def signs_of_life(self) -> tuple[object, ...]:
+        """What goes on changing for as long as a holder with work is running."""
+        return self.epoch, self.head, self.beat, self.holder_has_lock
 
 
 def join(database: Database, conn: Connection, host_id: str, info: Json) -> None:
     """Register a host, and clear away those that have died."""
-    for other in conn.scalars(select(hosts.c.id).where(hosts.c.id != host_id)).all():
+    others = select(hosts.c.id).where(hosts.c.id != host_id).order_by(hosts.c.id)
+    if database.death_grace:  # one without its lock may be reconnecting, with commands on their way
+        others = others.where(hosts.c.beat < _now() - _FORGET_AFTER_MS)
+    for other in conn.scalars(others).all():
         if not database.is_alive(conn, other):
             leave(conn, other)
             database.discard_lock(other)
-    row = {"id": host_id, "beat": 0, "info": dumps_text(info)}
+    row = {"id": host_id, "beat": _now(), "info": dumps_text(info)}
     conn.execute(database.insert(hosts).on_conflict_do_nothing(), row)
 
 
@@ -56,7 +70,7 @@ def leave(conn: Connection, host_id: str) -> None:
 
 def beat(conn: Connection, host_id: str) -> bool:
     """Show that a host is running. Returns whether it is still registered."""
-    statement = update(hosts).where(hosts.c.id == host_id).values(beat=hosts.c.beat + 1)
+    statement = update(hosts).where(hosts.c.id == host_id).values(beat=_now())
     return bool(conn.execute(statement).rowcount)
 
 
@@ -97,6 +111,12 @@ def post(database: Database, conn: Connection, session: int, sender: str, comman
     return command_id
 
 
+def start_call(conn: Connection, command_id: int) -> bool:
+    """Note that a call is about to reach a backend. Returns whether this is the first time."""
+    fresh = update(inbox).where(inbox.c.id == command_id, inbox.c.command != _STARTED_CALL)
+    return bool(conn.execute(fresh.values(command=_STARTED_CALL)).rowcount)
+
+
 def retract(conn: Connection, command_ids: Collection[int]) -> None:
     if command_ids:
         conn.execute(delete(inbox).where(inbox.c.id.in_(command_ids)))
@@ -118,33 +138,49 @@ def set_presence(
     database.notify(conn, changes)
 
 
-def survey(database: Database, conn: Connection, host_id: str, keys: Collection[int]) -> Survey:
+def survey(
+    database: Database, conn: Connection, host_id: str, keys: Collection[int]
+) -> dict[int, Sighting]:
     """Look at some sessions. A purged one is missing from the result."""
-    leases = select(*sessions.c["key", "head", "holder", "epoch", "busy"])
+
+    @cache
+    def has_lock(other: str) -> bool:
+        return other == host_id or database.is_alive(conn, other)
+
+    leases = select(*sessions.c["key", "head", "holder", "epoch", "busy"], hosts.c.beat)
+    leases = leases.outerjoin_from(sessions, hosts, hosts.c.id == sessions.c.holder)
     seen = {
-        key: Sighting(*rest) for key, *rest in conn.execute(leases.where(sessions.c.key.in_(keys)))
+        row.key: Sighting(row.head, row.holder, row.epoch, row.busy, beat=row.beat)
+        for row in conn.execute(leases.where(sessions.c.key.in_(keys))).all()
     }
-    for row in conn.execute(select(inbox).where(inbox.c.session.in_(seen)).order_by(inbox.c.id)):
-        if row.reply is None:
+    posted = select(inbox).where(inbox.c.session.in_(seen)).order_by(inbox.c.id)
+    for row in conn.execute(posted).all():
+        # A dead host's cancel must not lie in wait for somebody's later turn.
+        if row.reply is None and has_lock(row.sender):
             seen[row.session].commands[row.id] = loads(row.command)
         elif row.sender == host_id:
             seen[row.session].replies[row.id] = loads(row.reply)
     elsewhere = select(presence).where(presence.c.session.in_(seen), presence.c.host != host_id)
-    present = conn.execute(elsewhere).all()
-    relevant = {row.host for row in present} | {
-        s.holder for s in seen.values() if s.holder and s.busy
-    }
-    beats = living(database, conn, relevant - {host_id})
-    for row in present:
-        if row.host in beats:
-            seen[row.session].others[row.host] = Presence(row.clients, frozenset(loads(row.passed)))
-    return Survey(seen, beats)
+    for row in conn.execute(elsewhere).all():
+        seen[row.session].others[row.host] = Presence(row.clients, frozenset(loads(row.passed)))
+    for each in seen.values():
+        named = [*each.others, each.holder] if each.busy and each.holder else each.others
+        each.locked = set(filter(has_lock, named))
+    return seen
 
 
-def living(database: Database, conn: Connection, host_ids: Collection[str]) -> dict[str, int]:
-    """The heartbeat of each of these hosts that holds its lock."""
-    alive = [host_id for host_id in host_ids if database.is_alive(conn, host_id)]
-    if not alive:
-        return {}
-    rows = conn.execute(select(hosts.c.id, hosts.c.beat).where(hosts.c.id.in_(alive)))
-    return dict.fromkeys(alive, -1) | {row.id: row.beat for row in rows}
+def awaited_from(conn: Connection, host_id: str) -> list[str]:
+    """The sessions where this host holds work, and a client somewhere is waiting for it."""
+    wanted = select(presence.c.session).union(select(inbox.c.session))
+    held = select(sessions.c.session_id).where(sessions.c.holder == host_id, sessions.c.busy)
+    return list(conn.scalars(held.where(sessions.c.key.in_(wanted))))
+
+
+def last_beat(database: Database, conn: Connection, host_id: str) -> int | None:
+    """None unless the host holds its lock."""
+    found = select(hosts.c.beat).where(hosts.c.id == host_id)
+    return conn.scalar(found) if database.is_alive(conn, host_id) else None
+
+
+def _now() -> int:
+    return int(time() * 1000)

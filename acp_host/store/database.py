@@ -183,6 +183,10 @@ class Database(ABC):
         """Whether that host holds its lock."""
 
     @abstractmethod
+    def evict_writer(self, conn: Connection, session: int, epoch: int) -> None:
+        """End the transaction, if any, in which a session's silent holder has come to a halt."""
+
+    @abstractmethod
     def discard_lock(self, host_id: str) -> None:
         """Clear away what a dead host's lock left behind."""
 

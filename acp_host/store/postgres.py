@@ -30,6 +30,11 @@ _SETTINGS: Final = """
 """
 # A paused process must not keep a session's row locked against its successor.
 _BEGIN_WRITE: Final = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'"
+# The server frees the lock of a machine that has vanished. Waiting for it must not delay beats.
+_LOCK_SETTINGS: Final = """
+    SET lock_timeout = '250ms';
+    SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3
+"""
 
 _ADVANCE = Statement(
     text(
@@ -59,13 +64,21 @@ _INDEX = Statement(
 )
 _NOTIFY = Statement(text(f"SELECT pg_notify('{_CHANNEL}', :payload)"))
 _PROBE = Statement(text("SELECT pg_try_advisory_xact_lock_shared(:lock)"))
+# A row's xmax is the transaction that is changing it. A young one is a rival's claim.
+_EVICT = Statement(
+    text(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+        " WHERE backend_xid = (SELECT xmax FROM sessions WHERE key = :key AND epoch = :epoch)"
+        " AND usename = current_user AND xact_start < now() - interval '0.5 seconds'"
+    )
+)
 _search = table_clause("search", column("entity"), column("terms"))
 
 
 class Postgres(Database):
     _begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
     # A live host loses its lock with its connection, and needs a moment to take it again.
-    death_grace = 1.5
+    death_grace = 2.0
 
     def __init__(self, address: str) -> None:
         super().__init__()
@@ -184,6 +197,7 @@ class Postgres(Database):
                 self._locks.pop(host_id).close()
             conn = self._own_connection()
             try:
+                conn.execute(_LOCK_SETTINGS)
                 conn.execute("SELECT pg_advisory_lock(%s)", [_lock_number(host_id)])
             except BaseException:
                 conn.close()
@@ -193,6 +207,9 @@ class Postgres(Database):
 
     def is_alive(self, conn: Connection, host_id: str) -> bool:
         return not _PROBE.run(conn, lock=_lock_number(host_id)).fetchone()[0]
+
+    def evict_writer(self, conn: Connection, session: int, epoch: int) -> None:
+        _EVICT.run(conn, key=session, epoch=epoch)
 
     def discard_lock(self, host_id: str) -> None:
         """An advisory lock leaves nothing."""

@@ -10,7 +10,7 @@ import anyio
 
 from acp_host.store.database import Database
 from acp_host.store.errors import StoreError
-from acp_host.tasks import Signal
+from acp_host.tasks import Signal, logger
 
 TICK: Final = 0.25
 _GATHER: Final = 0.002  # lets a burst of commits cause one wake-up
@@ -73,9 +73,12 @@ class Watcher:
     def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
         while not self._stop.is_set():
             try:
-                self.on_tick()
+                with suppress(StoreError):  # a database that refuses writes can still be followed
+                    self.on_tick()
                 sessions = self._database.changes(TICK, self._stop)
-            except StoreError:
+            except Exception as error:  # without this thread, the host would be taken for dead
+                if not isinstance(error, StoreError):
+                    logger.exception("Could not watch the database")
                 self._stop.wait(TICK)
                 continue
             if sessions != set():

@@ -65,7 +65,7 @@ def launch_and_relay(plan: Plan) -> NoReturn:
         raise LaunchError(f"{error}. With --in-process, no background host is needed") from None
     # A fresh interpreter gives back the memory of all that was imported to get here.
     os.set_inheritable(descriptor, True)
-    os.execv(sys.executable, [sys.executable, "-PS", relay.__file__, str(descriptor), plan.log])
+    os.execl(sys.executable, sys.executable, "-PS", relay.__file__, str(descriptor), plan.log)
 
 
 def _start(plan: Plan, address: str) -> int:

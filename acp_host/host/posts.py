@@ -1,0 +1,67 @@
+"""Commands that this process has left in the inbox, for a session's owner in another."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+import anyio
+
+from acp_host.codec import Json
+from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.store import coordination
+from acp_host.store.errors import StoreError, UnknownSessionError
+
+if TYPE_CHECKING:
+    from acp_host.host.live import LiveSession
+
+# No client sends these again, and the owner's turn goes on while the database is away.
+_MUST_ARRIVE: Final = ("answer", "cancel", "withdraw")
+_RETRY_DELAY: Final = 0.25
+_LOST: Final = RpcError(INTERNAL_ERROR, "This host was cut off, so the outcome is unknown")
+
+
+class Posts:
+    def __init__(self, live: "LiveSession") -> None:
+        self._live = live
+        self._replies: dict[int, Json | None] = {}
+
+    def __contains__(self, command_id: int) -> bool:
+        return command_id in self._replies
+
+    @property
+    def unanswered(self) -> bool:
+        return None in self._replies.values()
+
+    async def send(self, command: Json) -> Json:
+        live, host = self._live, self._live.host
+        posting = partial(coordination.post, host.store.database, session=live.key, sender=host.id)
+        command_id = await host.store.writing(partial(posting, command=command))
+        self._replies[command_id] = None
+        host.cluster.wake(live)
+        try:
+            await live.changed.until(lambda: self._replies[command_id] or live.purged)
+        finally:
+            reply = self._replies.pop(command_id)
+            host.cluster.retract(command_id)
+        if reply is None or reply.get("unknown"):
+            raise UnknownSessionError(live.id)
+        if "error" in reply:
+            raise RpcError.from_json(reply["error"])
+        result: Json = reply["result"]
+        return result
+
+    async def wait_to_retry(self, command: Json, error: StoreError, turn: int) -> None:
+        """Raises the error, unless the command still has to reach the owner of that turn."""
+        live = self._live
+        if command["verb"] not in _MUST_ARRIVE or isinstance(error, UnknownSessionError):
+            raise error
+        await anyio.sleep(_RETRY_DELAY)
+        if live.host.stopping or not live.state.busy or live.state.turns != turn:
+            raise error
+
+    def receive(self, replies: dict[int, Json]) -> None:
+        self._replies.update((id_, reply) for id_, reply in replies.items() if id_ in self)
+        self._live.changed.notify()
+
+    def fail_all(self) -> None:
+        lost = {"error": _LOST.as_json()}
+        self.receive({id_: lost for id_, reply in self._replies.items() if reply is None})
