@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import Json, dumps_within
 from acp_host.conversation.config import mode_option
-from acp_host.host import opening
+from acp_host.host import opening, trust
 from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
 from acp_host.protocol import errors, requests
@@ -213,6 +213,7 @@ async def _extension(connection: "Connection", call: Call) -> None:
     params = {} if call.params is None else call.params
     if not isinstance(params, dict):
         raise RpcError(INVALID_PARAMS, "The params must be an object")
+    trust.check_extension(connection.peer.caller, connection.capabilities, call)
     attachment = None
     if call.session_id is not None:
         parents = (a for a in connection.attachments.values() if call.session_id in a.children)

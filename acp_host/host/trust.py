@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Final
 
-from acp_host.codec import Json
+from acp_host.codec import Json, dumps
 from acp_host.conversation.events import NOTICE_META, text_block
+from acp_host.host.call import Call
 from acp_host.host.caller import Caller
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.dialect import Dialect
-from acp_host.protocol.errors import INVALID_PARAMS, RpcError
+from acp_host.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
 from acp_host.store.journal import new_id
 
 _MAX_NAMES: Final = 200
@@ -28,6 +29,17 @@ def check_directory(caller: Caller, directory: str) -> None:
     if not caller.may_work_in(directory):
         allowed = ", ".join(map(str, caller.roots or ())) or "there are none"
         raise RpcError(INVALID_PARAMS, f"{directory} is outside this host's roots: {allowed}")
+
+
+def check_extension(caller: Caller, offered: Capabilities, call: Call) -> None:
+    """The host cannot know what an agent's own methods do, so a user's stay in their sessions."""
+    if caller.local:
+        return
+    if b'"mcpServers":' in dumps(call.params):
+        raise RpcError(INVALID_PARAMS, "A remote client cannot give this host MCP servers")
+    allowed = caller.role == "admin" or call.method in offered.public_methods
+    if call.session_id is None and not allowed:
+        raise RpcError(METHOD_NOT_FOUND, "Outside a session, only an admin may call this method")
 
 
 def unused_servers_notice(dialect: Dialect, servers: list[Json], is_new: bool) -> bytes:

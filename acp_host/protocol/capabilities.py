@@ -112,6 +112,8 @@ class Capabilities:
     auth_methods: Sequence[Json] = ()  # v2-shaped
     logout: bool = False
     auth_status: bool = False
+    # The `_`-prefixed methods that any remote user may call without naming a session.
+    public_methods: frozenset[str] = frozenset()
     info: Json | None = None  # name, version and title
     meta: Json | None = None
 

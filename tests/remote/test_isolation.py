@@ -13,8 +13,7 @@ from acp_host.viewer.app import create_app
 from tests.remote.test_streamable import request
 from tests.support.client import blocks
 from tests.support.databases import sql
-from tests.support.servers import bearer
-from tests.support.waiting import PATIENCE
+from tests.support.servers import DIRECT, bearer
 
 SECRET = "marmalade"
 ABSENT = "sess_absent"
@@ -140,7 +139,7 @@ def test_an_http_connection_is_its_own_tokens_alone(server, name, role):
 def page(server, token, verb, path, query):
     """The status, address and text of an answer. Of a live one, up to its first event."""
     headers = bearer(token) if token else {}
-    options = {"params": query, "headers": headers, "timeout": PATIENCE, "trust_env": False}
+    options = {"params": query, "headers": headers, **DIRECT}
     with httpx2.stream(verb, server.base + path, **options) as response:
         seen = [response.status_code, response.headers.get("location")]
         for line in response.iter_lines():

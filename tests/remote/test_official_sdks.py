@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from tests.acceptance.test_official_sdks import PROMPTS, Editor, check
-from tests.support.servers import bearer
+from tests.support.servers import DIRECT, bearer
 from tests.support.view import View
 from tests.support.waiting import PATIENCE
 
@@ -40,7 +40,7 @@ async def python_editor(version, url, token):
     from acp.ws.client import create_websocket_stream
 
     editor = Editor(version)
-    async with httpx2.AsyncClient(timeout=PATIENCE, trust_env=False) as http:
+    async with httpx2.AsyncClient(**DIRECT) as http:
         if url.startswith("ws"):
             transport = await create_websocket_stream(url, headers=bearer(token))
         else:

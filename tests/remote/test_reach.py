@@ -8,6 +8,7 @@ import pytest
 
 from acp_host import Backend, Caller, Capabilities
 from acp_host.host.commands import MAX_HELD
+from tests.support.processes import stdio_command
 
 TOOLS = [
     {"type": "stdio", "name": "notes", "command": "/bin/true", "args": [], "env": []},
@@ -26,14 +27,22 @@ class Telling(Backend):
         ],
         logout=True,
         auth_status=True,
+        public_methods=frozenset({"_ping"}),
     )
 
     @contextlib.asynccontextmanager
     async def open(self, session):
         yield {"servers": session.mcp_servers, "meta": session.meta}
 
+    async def call(self, target, method, params):
+        return {}
+
     async def reply(self, turn):
         await turn.say(json.dumps(turn.session.resource))
+
+
+async def tell_environment(turn):
+    await turn.say(" ".join(turn.session.env))
 
 
 @pytest.fixture
@@ -50,7 +59,7 @@ def test_mcp_servers_never_reach_the_backend_and_the_user_is_told(telling, versi
     client.request("session/close", {"sessionId": session})
     client.load(session, **given)
     for each in (session, fork):
-        client.sync()
+        client.list_sessions()  # so that the notice is not taken for the answer
         assert json.loads(client.prompt(each, "go")) == {"servers": [], "meta": None}
 
 
@@ -65,6 +74,30 @@ def test_only_an_admin_logs_the_agent_in_or_out(telling, version):
     admin = telling.join(version, role="admin", capabilities=offers)
     assert [method["name"] for method in admin.agent["authMethods"]] == ["Key"]
     assert admin.request(login, {"methodId": "key"}) == admin.request(logout) == {}
+
+
+def test_a_users_extension_methods_stay_in_their_sessions(telling):
+    user, admin = telling.join(), telling.join(role="admin")
+    inside = {"sessionId": user.new_session()}
+    assert user.request("_tools", inside) == user.request("_ping") == admin.request("_tools") == {}
+    assert user.refused("_tools") == -32601
+    assert user.refused("_tools", inside | {"mcpServers": TOOLS}) == -32602
+    assert admin.refused("_tools", {"options": {"mcpServers": TOOLS}}) == -32602
+
+
+def test_a_wrapped_agent_gets_no_mcp_servers_either(serve, sqlite_db, tmp_path):
+    agent = stdio_command(tmp_path / "inner.db", backend=f"{__name__}:Telling")
+    server = serve(sqlite_db, "--", *agent, backend=None)
+    client = server.join()
+    session = client.new_session(mcpServers=TOOLS, _meta={"a": 1})
+    assert json.loads(client.prompt(session, "go")) == {"servers": [], "meta": None}
+    assert server.stop() == 0
+
+
+def test_the_agent_does_not_inherit_the_operators_token(serve, sqlite_db):
+    env = {"ACP_HOST_TOKEN": "acph_mine", "ACP_HOST_DB": sqlite_db, "AGENT_KEY": "for the agent"}
+    client = serve(sqlite_db, backend=f"{__name__}:tell_environment", env=env).join()
+    assert env.keys() & set(client.prompt(client.new_session(), "go").split()) == {"AGENT_KEY"}
 
 
 def test_work_stays_inside_the_roots(serve, sqlite_db, tmp_path):

@@ -61,6 +61,13 @@ def test_a_script_gets_every_answer_after_its_input_ends(cli, server, tmp_path):
     assert answers[None]["error"]["code"] == -32700
 
 
+def test_chat_works_through_it(cli, server, tmp_path):
+    env = {"ACP_HOST_TOKEN": server.token()}
+    done = cli("chat", "--url", server.url, input="hello\n", env=env, cwd=tmp_path)
+    assert "heard: hello" in done.stdout
+    assert len(server.join().list_sessions()) == 1
+
+
 def test_remote_dir_stands_in_for_the_editors_directory(server, editor, tmp_path):
     client = editor(server.url, server.token(), "--remote-dir", str(tmp_path))
     client.cwd = "/on/the/laptop"

@@ -5,9 +5,10 @@ import json
 import httpx2
 import pytest
 
+from tests.remote.test_transports import metric
 from tests.support.client import blocks, initialize_params
-from tests.support.servers import bearer
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.servers import DIRECT, bearer
+from tests.support.waiting import eventually
 
 
 def request(method, **params):
@@ -42,7 +43,7 @@ def events(response):
 @pytest.fixture
 def link(serve, sqlite_db):
     server = serve(sqlite_db, "--max-message-bytes", 5000)
-    with httpx2.Client(timeout=PATIENCE, trust_env=False) as http:
+    with httpx2.Client(**DIRECT) as http:
         yield Link(server, http)
     assert server.stderr == ""
 
@@ -104,6 +105,25 @@ def test_dropping_the_main_stream_ends_the_connection_but_an_unused_one_does_not
         assert not link.is_gone()
         assert next(events(main))["id"] == "session/list"
     eventually(link.is_gone)
+
+
+def test_a_stream_that_is_not_read_pushes_back_and_misses_nothing(server, tmp_path):
+    writer = server.join()
+    session = writer.new_session()
+    with httpx2.Client(**DIRECT) as http:
+        link = Link(server, http)
+        with link.stream() as main, link.stream(session) as slow:
+            answers = events(main)
+            link.post(request("session/load", sessionId=session, cwd=str(tmp_path)), session)
+            next(frame for frame in answers if "result" in frame)
+            expected = writer.prompt(session, ("count", 0, 600, 50_000))
+            eventually(lambda: metric(server, "slow_clients") == 1)
+            updates = (frame["params"]["update"] for frame in events(slow))
+            said = (u for u in updates if u["sessionUpdate"] == "agent_message_chunk")
+            text = ""
+            while len(text) < len(expected):
+                text += next(said)["content"]["text"]
+    assert text == expected
 
 
 def test_a_refused_initialize_gives_its_reason(server):

@@ -11,8 +11,8 @@ from websockets.frames import Frame, Opcode
 from acp_host.transports.server import text_messages
 from tests.support.client import counted
 from tests.support.databases import Cluster, sql
-from tests.support.servers import WebSocketWire, bearer
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.servers import DIRECT, WebSocketWire, bearer
+from tests.support.waiting import eventually
 
 
 def metric(server, name):
@@ -88,7 +88,7 @@ def test_sigterm_ends_turns_in_sight_of_their_clients(serve, db, version, over):
 
 
 def test_sigterm_ends_the_viewers_live_pages(server):
-    request = {"headers": bearer(server.token()), "timeout": PATIENCE, "trust_env": False}
+    request = {"headers": bearer(server.token()), **DIRECT}
     with httpx2.stream("GET", f"{server.base}/live-list", **request) as page:
         assert (page.status_code, server.stop(), server.stderr) == (200, 0, "")
 

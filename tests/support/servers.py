@@ -6,6 +6,7 @@ import os
 import queue
 import re
 import signal
+import ssl
 import subprocess
 import tempfile
 import threading
@@ -19,6 +20,13 @@ from acp_host.store import tokens
 from acp_host.store.database import Database
 from tests.support.processes import ACP_HOST, SCRIPTED
 from tests.support.waiting import PATIENCE, eventually
+
+# For httpx2. It trusts no certificate, because loading the system's is slow.
+DIRECT = {
+    "timeout": PATIENCE,
+    "trust_env": False,
+    "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+}
 
 
 def make_token(db, name, role="user"):
@@ -61,7 +69,7 @@ class HttpWire:
 
     def __init__(self, url, token):
         self.url = url
-        self.http = httpx2.Client(headers=bearer(token), timeout=PATIENCE, trust_env=False)
+        self.http = httpx2.Client(headers=bearer(token), **DIRECT)
         self._frames = queue.Queue()
         self._opened = set()
         self._opening = threading.Lock()
@@ -170,9 +178,7 @@ class Server:
 
     def request(self, method, path, token=None, headers=None, **options):
         headers = {**(bearer(token) if token else {}), **(headers or {})}
-        return httpx2.request(
-            method, self.base + path, headers=headers, timeout=PATIENCE, trust_env=False, **options
-        )
+        return httpx2.request(method, self.base + path, headers=headers, **DIRECT | options)
 
     def stop(self):
         """SIGTERM. Returns the exit status."""
