@@ -1,0 +1,55 @@
+"""The embedding examples, and the pages that quote them."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.needs import ROOT
+from tests.support.wires import ProcessWire
+
+EXAMPLES = ROOT / "examples"
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/embedding.md"])
+def test_each_listing_is_an_example_file(page):
+    listings = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    sources = [path.read_text() for path in EXAMPLES.glob("*.py")]
+    assert listings
+    assert [code for code in listings if not any(s.endswith(code) for s in sources)] == []
+
+
+def test_every_link_between_pages_leads_somewhere():
+    links = [
+        page.parent / target
+        for page in PAGES
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    ]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.parametrize(("name", "answer"), [("shout.py", "HELLO"), ("notebook.py", "- hello\n")])
+def test_an_agent_answers_and_remembers(connect, tmp_path, version, name, answer):
+    def start():
+        return connect(ProcessWire([sys.executable, EXAMPLES / name], cwd=tmp_path), version)
+
+    client = start()
+    session = client.new_session()
+    prompt = client.start_prompt(session, "hello")
+    client.choose(client.asked(), "allow_once")
+    assert prompt.text() == answer
+    client.close()
+    assert start().load(session).texts() == [answer]
+
+
+def test_the_store_alone(tmp_path):
+    output = subprocess.check_output([sys.executable, EXAMPLES / "store_only.py"], cwd=tmp_path)
+    assert output.decode().splitlines() == ["user_message Hello?", "agent_message Hello there."]
+
+
+def test_the_in_memory_client(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLES]
+    assert b"1 passed" in subprocess.check_output(command, cwd=tmp_path)
