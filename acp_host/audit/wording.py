@@ -11,7 +11,9 @@ from acp_host.conversation.events import to_datetime
 from acp_host.store.tables import turns
 
 # Controls, and the characters that make text read in another order than it runs.
-_UNSEEN: Final = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_UNSEEN: Final = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]"
+)
 _ENDINGS: Final = {
     None: "Ended",
     "end_turn": "Finished",

@@ -2,7 +2,9 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 from typing import Final, TypeVar
@@ -42,6 +44,7 @@ HEADERS: Final = {
 }
 _ASSETS: Final = {"viewer.css": "text/css", "viewer.js": "text/javascript"}
 _OWN_PAGE: Final = re.compile(r"\./(session|message)?(\?[!-~]*)?")
+MAX_STREAMS: Final = 50  # of one user, since each asks the database every second
 _MAX_FORM: Final = 16 * 1024
 _RECHECK: Final = 1.0  # seconds that a quiet stream goes without asking about its token
 _KEEP_ALIVE: Final = 15.0
@@ -74,6 +77,7 @@ class _Viewer:
     def __init__(self, store: Store, logins: Logins) -> None:
         self._store = store
         self.logins = logins
+        self._streams: Counter[str] = Counter()
 
     async def page(self, render: Callable[[Visit], str], request: Request) -> Response:
         return HTMLResponse(await self._read(request, render), headers=HEADERS)
@@ -84,10 +88,13 @@ class _Viewer:
     async def live(self, refresh: Refresh, pause: float, request: Request) -> Response:
         resumed = request.headers.get("last-event-id", "")
         seen = int(resumed) if re.fullmatch("[0-9]{1,10}", resumed) else None
-        first = await self._read(request, partial(refresh, seen))
+        name, first = await self._read(request, lambda v: (v.caller.name, refresh(seen, v)))
+        if self._streams[name] >= MAX_STREAMS:
+            raise HTTPException(429, f"One user may watch {MAX_STREAMS} pages at once.")
         headers = HEADERS | {"X-Accel-Buffering": "no"}
-        events = self._events(request, refresh, pause, first) if request.method == "GET" else ()
-        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        events = self._events(request, name, refresh, pause, first)
+        body = events if request.method == "GET" else ()
+        return StreamingResponse(body, headers=headers, media_type="text/event-stream")
 
     async def log_in(self, request: Request) -> Response:
         if request.method != "POST":
@@ -112,13 +119,21 @@ class _Viewer:
         database, query = self._store.database, request.query_params
         return await self._store.reading(lambda conn: read(Visit(database, conn, caller, query)))
 
+    @contextmanager
+    def _counted(self, name: str) -> Iterator[None]:
+        self._streams[name] += 1
+        try:
+            yield
+        finally:
+            self._streams -= Counter([name])
+
     async def _events(
-        self, request: Request, refresh: Refresh, pause: float, changes: Changes
+        self, request: Request, name: str, refresh: Refresh, pause: float, changes: Changes
     ) -> AsyncIterator[bytes]:
         """Ends without a word once access is gone: the browser then asks again, and is told."""
-        yield b"retry: 1000\n\n"
         sent, last_sent, took = set[str](), monotonic(), 0.0
-        with self._store.watcher.subscribe(own_writes=True) as writes:
+        with self._counted(name), self._store.watcher.subscribe(own_writes=True) as writes:
+            yield b"retry: 1000\n\n"
             while True:
                 fresh = [*changes.items, *(html for html in changes.fixtures if html not in sent)]
                 if fresh or monotonic() - last_sent > _KEEP_ALIVE:

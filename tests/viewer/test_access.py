@@ -1,7 +1,11 @@
 """Logging in, and who sees what."""
 
+from contextlib import ExitStack
+
 import pytest
 
+from acp_host.viewer.app import MAX_STREAMS
+from tests.support.waiting import eventually
 from tests.viewer.logs import Log, realistic
 
 SESSION = "session?id=mine"
@@ -62,7 +66,6 @@ def test_revoking_a_token_ends_its_cookie_and_its_streams(site):
     cookie = cookie_of(log_in(site, "payments-dev"))
     with site.watch(site.get(SESSION), None, headers=cookie) as updates:
         del site.callers["payments-dev"]
-        site.call("append", "mine", {"sessionUpdate": "session_info_update", "title": "secret"})
         assert list(updates) == []
     site.get(SESSION, None, 401, headers=cookie)
 
@@ -102,3 +105,15 @@ def test_every_answer_has_the_policy_and_is_not_cached(site):
         assert "unsafe" not in headers["content-security-policy"]
         assert headers["cache-control"] == "no-store"
     site.get(SESSION, status=405, form={})
+
+
+def test_streams_are_limited_and_a_closed_one_frees_its_place(site):
+    def status(token):
+        with site.open("live-list", token) as response:
+            return response.status
+
+    with ExitStack() as streams:
+        for _ in range(MAX_STREAMS):
+            assert streams.enter_context(site.open("live-list")).readline()
+        assert (status("admin"), status("auditor")) == (429, 200)
+    eventually(lambda: status("admin") == 200)

@@ -167,3 +167,19 @@ def test_text_is_legible_in_light_and_dark(site, db, new_page):
             assert page.evaluate(LOWEST_CONTRAST) >= 4.5, (scheme, address)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
+
+
+def test_serve_has_the_viewer_with_its_own_tokens(serve, db, new_page, cli):
+    server = serve(db)
+    for name in ("web-dev", "payments-dev"):
+        client = server.join(name=name)
+        client.prompt(client.new_session(), f"work of {name}")
+    page = new_page()
+    page.goto(server.base)
+    page.get_by_label("Token").fill(server.token("web-dev"))
+    page.keyboard.press("Enter")
+    expect(page.locator("a.name")).to_have_text(["work of web-dev"])
+    page.locator("a.name").click()
+    expect(page.get_by_text("heard: work of web-dev")).to_be_visible()
+    cli("token", "revoke", "web-dev", "--db", db)
+    expect(page.get_by_label("Token")).to_be_visible()

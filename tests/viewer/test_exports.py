@@ -1,5 +1,6 @@
 """The Markdown and HTML exports, and the walk that they share."""
 
+import re
 import tracemalloc
 
 import pytest
@@ -13,6 +14,7 @@ from acp_host.store.database import Database
 from acp_host.store.errors import UnknownSessionError
 from acp_host.store.sessions import load_tip
 from acp_host.viewer import export
+from tests.support.needs import ROOT
 from tests.viewer.conftest import Html
 from tests.viewer.logs import Log, full_of_markup, long, realistic
 
@@ -76,6 +78,15 @@ def test_no_message_escapes_its_place_in_markdown(sqlite_db):
         assert own == ["h1", "h2", *["h3"] * (1 + 2 * len(messages))]
 
     check()
+
+
+def test_the_documented_commands_write_these_exports(cli, sqlite_db, tmp_path):
+    realistic("ID").save(sqlite_db)
+    manual = (ROOT / "docs" / "viewer.md").read_text("utf-8")
+    for command in re.findall(r"^acp-host (export .*)", manual, re.MULTILINE):
+        cli(*command.split(), "--db", sqlite_db, cwd=tmp_path)
+    assert (tmp_path / "session.html").read_text("utf-8") == exported(export, sqlite_db, "ID")
+    assert (tmp_path / "session.md").read_text("utf-8") == exported(markdown, sqlite_db, "ID")
 
 
 def test_html_has_everything_and_links_only_to_itself(db):
