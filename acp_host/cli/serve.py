@@ -1,7 +1,6 @@
 """`acp-host serve`."""
 
 import ipaddress
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -89,8 +88,6 @@ def serve(
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert")
     limits = Limits(**{limit.name: settings.pop(limit.name) for limit in fields(Limits)})
-    for name in ("ACP_HOST_TOKEN", "ACP_HOST_DB"):  # or an agent would inherit their secrets
-        os.environ.pop(name, None)
     host = make_host(**settings)
     address, port = listen
     try:

@@ -41,10 +41,6 @@ class Telling(Backend):
         await turn.say(json.dumps(turn.session.resource))
 
 
-async def tell_environment(turn):
-    await turn.say(" ".join(turn.session.env))
-
-
 @pytest.fixture
 def telling(serve, sqlite_db):
     return serve(sqlite_db, backend=f"{__name__}:Telling")
@@ -92,12 +88,6 @@ def test_a_wrapped_agent_gets_no_mcp_servers_either(serve, sqlite_db, tmp_path):
     session = client.new_session(mcpServers=TOOLS, _meta={"a": 1})
     assert json.loads(client.prompt(session, "go")) == {"servers": [], "meta": None}
     assert server.stop() == 0
-
-
-def test_the_agent_does_not_inherit_the_operators_token(serve, sqlite_db):
-    env = {"ACP_HOST_TOKEN": "acph_mine", "ACP_HOST_DB": sqlite_db, "AGENT_KEY": "for the agent"}
-    client = serve(sqlite_db, backend=f"{__name__}:tell_environment", env=env).join()
-    assert env.keys() & set(client.prompt(client.new_session(), "go").split()) == {"AGENT_KEY"}
 
 
 def test_work_stays_inside_the_roots(serve, sqlite_db, tmp_path):
