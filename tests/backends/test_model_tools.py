@@ -17,12 +17,14 @@ from tests.support.client import PERMISSION
 from tests.support.model_provider import Reply
 from tests.support.models import KEY, KIT, MODELS, TOKEN, error_of, unasked
 from tests.support.needs import ROOT
+from tests.support.processes import ACP_HOST
 from tests.support.waiting import eventually
 from tests.support.wires import ProcessWire
 
 pytest_plugins = ["tests.support.models"]
 
 CHAT = MODELS["chat"]
+STUCK = {**KIT, "args": ["-c", "import time; open('started', 'w'); time.sleep(600)"]}
 
 
 def add(a, b):
@@ -112,7 +114,7 @@ def test_no_credential_is_stored_logged_or_shown(spawn, provider, http_kit, sqli
         provider.script(Reply(calls=[(f"{server}__credentials", {})]))
         client.prompt(session, "Show them")
         assert (tmp_path / "credentials").read_text() == received
-        assert provider.last.results[-1] == "mine is [redacted]; the provider's is None"
+        assert provider.last.results[-1] == "mine is [hidden]; the provider's is None"
     provider.script(Reply(calls=[("kit__die", {})]))
     client.prompt(session, "Die")
     for model in MODELS.values():
@@ -123,7 +125,7 @@ def test_no_credential_is_stored_logged_or_shown(spawn, provider, http_kit, sqli
             provider.replies.clear()
     client.kill()
 
-    assert "bad token [redacted]" in client.view(session).notices[0]
+    assert "bad token [hidden]" in client.view(session).notices[0]
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("sessions.db*") if path.is_file())
     assert b"Show them" in stored and b"planted" not in stored
     assert "planted" not in json.dumps(client.frames)
@@ -135,8 +137,8 @@ def test_ordinary_settings_are_not_taken_for_credentials():
     plain = {"MODE": "production", "ROOT": "/home/me/a/long/path", "SITE": "https://a.example/b"}
     hidden = {"PASS": "hunter2", "X": "0123456789abcdef", "DB": "postgresql://me:p%40ssword@db/x"}
     secrets.add_settings([*plain.items(), *hidden.items()])
-    assert secrets.scrub_json(plain) == plain
-    assert secrets.scrub("hunter2 0123456789abcdef p@ssword") == " ".join(["[redacted]"] * 3)
+    assert secrets.clean(plain) == plain
+    assert secrets.clean("hunter2 0123456789abcdef p@ssword") == " ".join(["[hidden]"] * 3)
 
 
 def test_tool_names_suit_every_provider_and_stay_apart():
@@ -194,9 +196,7 @@ def test_a_tool_that_raises_ends_only_its_turn(hosted, provider, agent, caplog):
     client = hosted(embedding(agent))
     session = unasked(client)
     provider.script(Reply(calls=[("crash", {})]))
-    assert (
-        error_of(client.start_prompt(session, "Go"))["message"] == "RuntimeError: oops [redacted]"
-    )
+    assert error_of(client.start_prompt(session, "Go"))["message"] == "RuntimeError: oops [hidden]"
     assert "in crash" in caplog.text and KEY not in caplog.text
     assert client.prompt(session, "Again") == "ok"
 
@@ -232,15 +232,31 @@ def test_an_embedder_offers_models_of_their_own(hosted):
 
 
 def test_a_server_that_never_answers_can_be_cancelled_and_is_ended(hosted, offspring, tmp_path):
-    code = "import time; open('started', 'w'); time.sleep(600)"
     client = hosted(CHAT)
-    session = client.new_session(mcpServers=[{**KIT, "args": ["-c", code]}])
+    session = client.new_session(mcpServers=[STUCK])
     turn = client.start_prompt(session, "Hi")
     eventually((tmp_path / "started").exists)
     client.cancel(session)
     assert turn.stop_reason() == "cancelled"
     client.request("session/close", {"sessionId": session})
     eventually(lambda: not offspring.alive())
+
+
+def test_a_stuck_server_does_not_outlive_a_killed_host(spawn, provider, sqlite_db, offspring):
+    client = spawn(sqlite_db, backend=f"model:{CHAT}")
+    client.start_prompt(client.new_session(mcpServers=[STUCK]), "Hi")
+    eventually(Path(client.cwd, "started").exists)
+    client.kill()
+    eventually(lambda: not offspring.alive())
+
+
+def test_the_background_host_uses_each_editors_key(connect, provider, sqlite_db, cli):
+    command = [*ACP_HOST, "stdio", "--db", sqlite_db, "--backend", f"model:{CHAT}"]
+    for key in ("the-first-key", "the-second-key"):
+        client = connect(ProcessWire(command, {"OPENAI_API_KEY": key}))
+        client.prompt(client.new_session(), "Hi")
+        assert provider.last.headers["authorization"] == f"Bearer {key}"
+    cli("stop", "--db", sqlite_db)
 
 
 class City(BaseModel):

@@ -123,9 +123,12 @@ class Provider(ThreadingHTTPServer):
             self.faults.append(fault)
             return Reply(status=400, error=fault)
         if self.window and request.tokens > self.window:
-            return Reply(status=400, error=f"prompt is too long: {request.tokens} tokens")
+            local = "chat" in request.path  # as llama.cpp puts it
+            text = "request exceeds the available context size" if local else "prompt is too long"
+            return Reply(status=400, error=text)
         if request.of("media") and not self.takes_media:
-            return Reply(status=400, error="image input is not supported")
+            status = 500 if "chat" in request.path else 400
+            return Reply(status=status, error="image input is not supported")
         if request.is_summary:
             return Reply(f"SUMMARY-{len(self.summaries)}")
         if self.replies and self.replies[0].status != 200:

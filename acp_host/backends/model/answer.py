@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 _START_NOTE: Final = "model/start"  # the sequence number before which all is summarised
 _INSTRUCTIONS: Final = "You are a helpful assistant in the user's editor. Answer in Markdown."
-# How servers answer an image that their model cannot take. llama.cpp says 500.
-_MEDIA_STATUSES: Final = (400, 413, 415, 422, 500)
 _PLAIN_AGENT: Final[Agent[Any, str]] = Agent(name="model", retries=3)
 
 
@@ -79,16 +77,15 @@ class Answer:
             try:
                 await self._attempt(context.rebuild(entities, media_after), toolset)
                 break
-            except (NearlyFullError, ai.ModelContextWindowExceededError):
-                if observer.just_compacted or not await self._compact():
-                    raise
-            except (ai.ModelHTTPError, ai.ModelFeatureUnsupportedError) as error:
+            except (NearlyFullError, ai.ModelAPIError) as error:
+                if isinstance(error, NearlyFullError) or failures.is_overflow(error):
+                    if observer.just_compacted or not await self._compact():
+                        raise
+                    continue
                 # One picture that a model cannot take must not fail every later prompt.
-                entities = await self._context()
-                earlier = [e for e in entities if e.turn != turn.number]
-                about_media = getattr(error, "status_code", 400) in _MEDIA_STATUSES
-                if not (
-                    about_media and compaction.has_media(context.rebuild(earlier, media_after))
+                earlier = [entity for entity in entities if entity.turn != turn.number]
+                if not failures.may_be_about_media(error) or not compaction.has_media(
+                    context.rebuild(earlier, media_after)
                 ):
                     raise
                 media_after = max(entity.seq for entity in earlier)

@@ -130,7 +130,9 @@ class Resources:
 
     def __init__(self, session: Session, stack: AsyncExitStack) -> None:
         self.secrets = Secrets()
-        self.secrets.add_settings(item for item in session.env.items() if "API_KEY" in item[0])
+        for name, value in session.env.items():
+            if name.endswith("API_KEY"):
+                self.secrets.add(value.strip())
         self.media_refused_until: dict[str, int] = {}  # a sequence number, by model
         self._session = session
         self._stack = stack
@@ -140,7 +142,7 @@ class Resources:
     async def connect(self, name: str, window: int | None) -> Choice:
         if name not in self._choices:
             endpoint = Endpoint.find(name, self._session.env)
-            self.secrets.add_url(endpoint.url)
+            self.secrets.add_arguments([endpoint.url])
             model, http = await _off_loop(endpoint.connect)
             self._stack.push_async_callback(http.aclose)
             window = window or await endpoint.served_window(http)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
 from pydantic_ai.direct import model_request_stream
-from pydantic_ai.exceptions import ModelContextWindowExceededError, UnexpectedModelBehavior
+from pydantic_ai.exceptions import ModelAPIError, UnexpectedModelBehavior
 from pydantic_ai.messages import (
     BinaryContent,
     ModelMessage,
@@ -16,6 +16,8 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 from pydantic_ai.models import Model
+
+from acp_host.backends.model.failures import is_overflow
 
 NEARLY_FULL: Final = 0.8
 _BYTES_PER_TOKEN: Final = 3  # on the safe side for prose, about right for code
@@ -93,8 +95,8 @@ async def summarise(
                 async for _ in stream:
                     pass
                 response = stream.get()
-        except ModelContextWindowExceededError:
-            if room <= _SMALLEST_PIECE:
+        except ModelAPIError as error:
+            if not is_overflow(error) or room <= _SMALLEST_PIECE:
                 raise
             room = min(room, max(len(transcript.encode()), _SMALLEST_PIECE)) // 2
             continue

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-import os
+import socket
+import subprocess
+import sys
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
-from tempfile import TemporaryFile
+from contextlib import AsyncExitStack, suppress
 from typing import Any, Final, TextIO, cast
 
 import httpx2
@@ -15,6 +16,8 @@ from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai import Tool
 from pydantic_ai.exceptions import ToolFailed
 
+from acp_host.backends.agent import keeper
+from acp_host.backends.agent.redaction import Redactor
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
 from acp_host.backends.model.providers import is_loopback
 from acp_host.backends.model.redaction import Secrets
@@ -22,6 +25,7 @@ from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
 from acp_host.host.turn import Session, Turn
 from acp_host.protocol.errors import RpcError
+from acp_host.protocol.to_v1 import without_controls
 
 _START_SECONDS: Final = 60
 _STDERR_READ: Final = 65_536
@@ -48,22 +52,22 @@ class McpServer:
         pairs = objects(config.get("headers" if "url" in config else "env"))
         self._settings = {str(pair.get("name")): str(pair.get("value")) for pair in pairs}
         secrets.add_settings(self._settings.items())
-        secrets.add_url(str(config.get("url", "")))
-        self._stderr = TemporaryFile("a+b", buffering=0)  # noqa: SIM115  `close` closes it
+        secrets.add_arguments([str(config.get("url", ""))])
+        self._stderr = b""
+        self._pipe: socket.socket | None = None
         self._client: Client | None = None
         self._task: asyncio.Task[None] | None = None
         self._told = False
 
     async def tools(self, turn: Turn) -> list[Tool[Any]]:
         """Its tools as they are now. If it cannot be reached: none, and the user is told."""
-        self._stderr.truncate(0)
         while True:
             was_running = self._client is not None
             try:
                 async with asyncio.timeout(_START_SECONDS):
                     listed = await _list_tools(self._client or await self._start())
             except Exception as error:
-                await self._stop()
+                await self.close()
                 if was_running:
                     continue
                 if not self._told:
@@ -76,19 +80,15 @@ class McpServer:
             self._told = False
             return list(map(self._tool, listed))
 
-    async def close(self) -> None:
-        await self._stop()
-        self._stderr.close()
-
     async def _start(self) -> Client:
-        await self._stop()
+        await self.close()
         started: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         # In a task of its own, because a connection must be left by the task that entered it.
         self._task = asyncio.create_task(self._stay_connected(started))
         self._client = await started
         return self._client
 
-    async def _stop(self) -> None:
+    async def close(self) -> None:
         self._client = None
         if task := self._task:
             if not task.cancelling():  # a second cancel would cut short the ending of its process
@@ -119,13 +119,26 @@ class McpServer:
             return streamable_http_client(url, http_client=http, max_sse_event_size=None)
         env = self._session.env
         inherited = {name: env[name] for name in DEFAULT_INHERITED_ENV_VARS if name in env}
+        argv = [self._config["command"], *(self._config.get("args") or ())]
+        stderr: object = subprocess.DEVNULL
+        if sys.platform != "win32":
+            # Its stderr doubles as the keeper's lifeline, which breaks however the host ends.
+            self._pipe, stderr = map(stack.enter_context, socket.socketpair())
+            self._pipe.setblocking(False)
+            self._stderr, loop = b"", asyncio.get_running_loop()
+            loop.add_reader(self._pipe, self._read_stderr)
+            stack.callback(loop.remove_reader, self._pipe)
+            stack.callback(self._read_stderr)
+            argv = [sys.executable, "-IS", keeper.__file__, "2", argv[0], *argv]
         process = StdioServerParameters(
-            command=self._config["command"],
-            args=self._config.get("args") or [],
-            env=inherited | self._settings,
-            cwd=self._session.cwd,
+            command=argv[0], args=argv[1:], env=inherited | self._settings, cwd=self._session.cwd
         )
-        return stdio_client(process, errlog=cast(TextIO, self._stderr))
+        return stdio_client(process, errlog=cast(TextIO, stderr))
+
+    def _read_stderr(self) -> None:
+        with suppress(OSError):  # there is nothing to read, or it is closed
+            if self._pipe:
+                self._stderr = (self._stderr + self._pipe.recv(_STDERR_READ))[-_STDERR_READ:]
 
     def _tool(self, tool: types.Tool) -> Tool[Any]:
         async def call(**arguments: Any) -> str | list[Item]:
@@ -155,15 +168,17 @@ class McpServer:
         if not items and result.structured_content is not None:
             items = [dumps_text(result.structured_content)]
         # Before the model sees it, so that the model cannot repeat a credential either.
-        items = [self._secrets.scrub(item) if isinstance(item, str) else item for item in items]
+        items = [self._secrets.clean(item) if isinstance(item, str) else item for item in items]
         if result.is_error:
             raise ToolFailed("\n".join(i for i in items if isinstance(i, str)) or "The tool failed")
         return simplest(items) or "(no output)"
 
     def _describe(self, error: Exception) -> str:
-        self._stderr.seek(max(0, self._stderr.seek(0, os.SEEK_END) - _STDERR_READ))
-        stderr = self._secrets.scrub(self._stderr.read().decode(errors="replace")).strip()
-        cause = self._secrets.scrub(RpcError.describing(error).message)
+        self._read_stderr()
+        redactor = Redactor()  # nothing acts on this text, so every setting can be hidden
+        redactor.add_servers([self._config])
+        stderr = redactor.clean(without_controls(self._stderr.decode(errors="replace"))).strip()
+        cause = redactor.clean(RpcError.describing(error).message)
         if isinstance(error, TimeoutError):
             cause = f"It did not answer in {_START_SECONDS} seconds."
         return f"{cause}\n\n{stderr[-_STDERR_SHOWN:]}".strip()

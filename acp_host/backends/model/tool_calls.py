@@ -38,7 +38,7 @@ class ToolCalls:
         display |= (tool and tool.metadata and tool.metadata.get("acp")) or {}
         call = ToolCall(self._turn, call_id or new_id("call"))
         self._calls[part.tool_call_id] = call, display["title"]
-        arguments = self._secrets.scrub_json(part.args_as_dict())
+        arguments = self._secrets.clean(part.args_as_dict())
         await call.update(**display, name=part.tool_name, status="pending", raw_input=arguments)
 
     async def allows(self, part: BaseToolCallPart[Any], *, required: bool = False) -> bool:
@@ -68,11 +68,11 @@ class ToolCalls:
         call, _ = self._calls.pop(result.tool_call_id)
         text = result.model_response_str(wrap_if_error=False)
         items = [text, *result.files, *([extra] if isinstance(extra, str) else extra or ())]
-        scrubbed = (self._secrets.scrub(item) if isinstance(item, str) else item for item in items)
+        cleaned = (self._secrets.clean(item) if isinstance(item, str) else item for item in items)
         is_data = not isinstance(result.content, str) and not result.files
         raw = (is_data and result.structured_content()) or text
         await call.update(
             status="completed" if result.outcome == "success" else "failed",
-            content=[{"type": "content", "content": to_block(item)} for item in scrubbed if item],
-            raw_output=self._secrets.scrub_json(raw),
+            content=[{"type": "content", "content": to_block(item)} for item in cleaned if item],
+            raw_output=self._secrets.clean(raw),
         )
