@@ -1,15 +1,18 @@
 """`acp-host stdio`."""
 
 import os
+import re
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import click
 
 from acp_host.cli.options import host_options, make_host, option
 from acp_host.cli.remote import relay_to, remote_options
+
+_NAMES_CREDENTIALS: Final = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|CERT")
 
 
 @click.command()
@@ -61,8 +64,10 @@ def _relay(idle: float, log_file: str | None, settings: dict[str, Any]) -> None:
     log = Path(log_file or default_log()).expanduser()
     # Any setting may name a file. The database and the log change by themselves.
     words = [*agent, *(v for k, v in settings.items() if k != "db" and isinstance(v, str | Path))]
+    words += [value for name, value in os.environ.items() if _NAMES_CREDENTIALS.search(name)]
     files = [os.fspath(word) for word in words if os.path.isfile(word)]
-    paths = [*files, str(log), *os.environ.get("PATH", "").split(os.pathsep)]
+    paths = [*files, str(log), *filter(os.path.isfile, os.environ.values())]
+    paths += os.environ.get("PATH", "").split(os.pathsep)
     if settings["db"] and "://" not in (db := settings["db"].removeprefix("sqlite:///")):
         paths.append(os.path.expanduser(db))
     plan = launch.Plan(

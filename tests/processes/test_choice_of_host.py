@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,31 @@ def test_a_new_dotenv_file_gets_a_new_host(editor, tmp_path):
     before = host_pid(editor())
     (tmp_path / ".env").write_text("A_KEY=new")
     assert host_pid(editor()) != before
+
+
+def test_a_changed_key_file_gets_a_new_host(editor, tmp_path):
+    key = tmp_path / "key.json"
+    key.write_text("old")
+    env = {"CLOUD_CREDENTIALS": key.name}
+    before = host_pid(editor(env=env))
+    assert host_pid(editor(env=env)) == before
+    key.write_text("new")
+    assert host_pid(editor(env=env)) != before
+
+
+def test_a_wrapped_agent_is_found_from_the_editors_directory_and_gets_its_environment(
+    editor, projects, status
+):
+    project, elsewhere = projects
+    source = "import os\nfrom acp_host import Host\n"
+    source += "async def reply(turn):\n    await turn.say(os.environ['WINDOWID'])\n"
+    source += "Host(reply, db=f'{__file__}.db').run_stdio()"
+    (project / "agent.py").write_text(source)
+    for window in ("1", "2"):
+        command = ["--", sys.executable, "agent.py"]
+        client = editor(1, *command, backend=None, cwd=project, env={"WINDOWID": window})
+        assert client.prompt(client.new_session(cwd=str(elsewhere)), "hi") == window
+    assert len(status()["hosts"]) == 1
 
 
 def test_an_upgrade_is_used_at_the_next_launch_and_the_old_turn_goes_on(editor, install, gate):

@@ -1,7 +1,8 @@
 """Every action on a session, from a process other than the one that runs its turn."""
 
 import json
-from contextlib import closing
+import sys
+from contextlib import ExitStack, closing
 
 from tests.processes.helpers import (
     host_pid,
@@ -11,6 +12,7 @@ from tests.processes.helpers import (
 )
 from tests.support import databases
 from tests.support.databases import sql
+from tests.support.wires import ProcessWire
 
 
 def test_a_client_joins_mid_stream_and_cancels(sharing, node, db, gate, version):
@@ -167,6 +169,36 @@ def test_eight_processes_open_a_new_database_together(node, db):
     sessions = {client.initialize(2).new_session() for client in clients}
     assert {row["sessionId"] for row in clients[0].list_sessions()} == sessions
     assert len(sql(db, "SELECT * FROM alembic_version")) == 1
+
+
+OPENER = """
+import asyncio, sys
+from acp_host import Host
+from tests.support.backends import scripted
+
+async def use(db):
+    async with Host(scripted, db) as host:
+        await host.store.create("/")
+
+for line in sys.stdin:
+    asyncio.run(use(line.strip()))
+    print("done", flush=True)
+"""
+
+
+def test_eight_processes_open_twenty_new_files_together(tmp_path):
+    with ExitStack() as cleanup:
+        wires = [ProcessWire([sys.executable, "-c", OPENER]) for _ in range(8)]
+        for wire in wires:
+            cleanup.callback(wire.close)
+        for number in range(20):
+            db = str(tmp_path / f"{number}.db")
+            for wire in wires:
+                wire.send(db.encode())
+            for wire in wires:
+                assert wire.receive() == b"done\n", wire.stderr
+            assert sql(db, "SELECT count(*) FROM acp_sessions") == [(8,)]
+            assert sql(db, "SELECT count(*) FROM alembic_version") == [(1,)]
 
 
 def test_hosts_start_and_write_while_an_auditor_holds_a_read_open(node, sqlite_db):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes.helpers import host_pid
+from tests.processes.helpers import host_pid, wait_until_held
 from tests.support.databases import sql
 from tests.support.waiting import eventually
 
@@ -18,7 +18,7 @@ def test_status_shows_hosts_sessions_clients_and_queues(editor, node, status, cl
     first.start_prompt(session, ("approve", "Run it?"))
     second.asked()
     second.start_prompt(session, "later")
-    eventually(lambda: status(db)["sessions"][0]["heldPrompts"] == 1, "the prompt to be held")
+    wait_until_held(db, 1)
 
     report = status(db)
     background, foreground = report["hosts"]
@@ -26,7 +26,7 @@ def test_status_shows_hosts_sessions_clients_and_queues(editor, node, status, cl
     assert foreground["pid"] == second.wire.process.pid
     (live,) = report["sessions"]
     assert (live["sessionId"], live["owner"]) == (session, background["id"])
-    assert (live["state"], live["openQuestions"]) == ("requires_action", 1)
+    assert (live["state"], live["openQuestions"], live["heldPrompts"]) == ("requires_action", 1, 1)
     assert live["clients"] == {background["id"]: 1, foreground["id"]: 1}
 
     text = cli("status", "--db", db).stdout
@@ -57,7 +57,7 @@ def test_stopping_ends_the_turn_and_keeps_held_prompts(editor, cli, status, gate
     pid = host_pid(client, session)
     turn = client.start_prompt(session, ("tool", "Build", held.step))
     client.start_prompt(session, "kept")
-    eventually(lambda: status(db)["sessions"][0]["heldPrompts"] == 1, "the prompt to be held")
+    wait_until_held(db, 1)
     if how == "stop":
         assert cli("stop", "--db", db).stdout == "Stopped 1 background host.\n"
         assert status(db)["hosts"] == []
