@@ -9,7 +9,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import footprint, history, latency, streaming
+from benchmarks import auditing, footprint, history, latency, remote, streaming
 from benchmarks.chart import bar_chart
 from benchmarks.rig import Rig
 from tests.support.needs import ROOT
@@ -27,6 +27,8 @@ MEASUREMENTS = {
     "disk": footprint.disk,
     "memory": footprint.memory_use,
     "store": history.store_alone,
+    "remote": remote.transports,
+    "audit": auditing.audit,
 }
 
 

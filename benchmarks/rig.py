@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from benchmarks import workload
 from benchmarks.client import Client
@@ -29,6 +30,16 @@ class Row:
     target: str = ""
     met: bool | None = None
     rate: float | None = None  # updates a second, for the chart
+
+
+@dataclass
+class Server:
+    address: str
+    token: str
+
+    @property
+    def headers(self):
+        return {"Authorization": f"Bearer {self.token}"}
 
 
 class Rig:
@@ -86,13 +97,24 @@ class Rig:
         finally:
             self.run("stop", "--db", db)
 
+    @contextmanager
+    def serve(self, db):
+        token = self.run("token", "create", "benchmark", "--role", "admin", "--db", db)[1]
+        command = [ACP_HOST, "serve", "--db", db, "--listen", "127.0.0.1:0", *OURS]
+        options = {"env": self.env, "cwd": self.folder, "stderr": subprocess.DEVNULL, "text": True}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
+            try:
+                line = next(line for line in process.stdout if line.startswith("Listening"))
+                yield Server(urlsplit(line.split()[-1]).netloc, token.decode().strip())
+            finally:
+                process.terminate()
+
     def run(self, *arguments):
         """The seconds that a command took, and what it printed."""
         start = time.perf_counter()
-        output = subprocess.run(
-            [ACP_HOST, *arguments], env=self.env, stdout=subprocess.PIPE, check=True
-        ).stdout
-        return time.perf_counter() - start, output
+        done = subprocess.run([ACP_HOST, *arguments], env=self.env, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return time.perf_counter() - start, done.stdout
 
     def rival_python(self, *packages):
         """An interpreter that has these packages, whose pins conflict with ours."""

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 from benchmarks import workload
@@ -13,16 +13,17 @@ def frame(**members):
 
 
 @cache
-def chunk_frame(text):
-    params = {"sessionId": "session", "update": workload.text_update(text)}
+def chunk_frame(session_id, text):
+    params = {"sessionId": session_id, "update": workload.text_update(text)}
     return frame(method="session/update", params=params)
 
 
 def answer(request):
     if request["method"] != "session/prompt":
-        return {"protocolVersion": 1, "sessionId": "session"}
+        return {"protocolVersion": 1, "sessionId": f"session-{request['id']}"}
     texts = workload.chunks(json.loads(request["params"]["prompt"][-1]["text"])["chunks"])
-    while block := b"".join(map(chunk_frame, islice(texts, 1000))):
+    frames = map(partial(chunk_frame, request["params"]["sessionId"]), texts)
+    while block := b"".join(islice(frames, 1000)):
         sys.stdout.buffer.write(block)
     return {"stopReason": "end_turn"}
 

@@ -25,8 +25,7 @@ if __name__ == "__main__":
 
         run_acp(agent, config=AdapterConfig(session_store=FileSessionStore(Path(storage))))
     else:
-        from acp_host.backends.model import ModelBackend
-
         from acp_host import Host
+        from acp_host.backends.model import ModelBackend
 
         Host(ModelBackend(agent), db=storage).run_stdio()

@@ -1,0 +1,102 @@
+"""Streaming from `acp-host serve`, over loopback."""
+
+import json
+import socket
+import time
+from contextlib import closing
+from http.client import HTTPConnection
+
+import orjson
+from websockets.client import ClientProtocol
+from websockets.frames import Frame, Opcode
+from websockets.uri import parse_uri
+
+from benchmarks.client import END_OF_TURN, check_chunks
+from benchmarks.rig import ACP_HOST
+from benchmarks.streaming import against_baseline, stream_rate
+
+_MEGABYTE = 1024 * 1024
+
+
+def _request(method, **params):
+    return orjson.dumps({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
+
+
+def _prompt(session_id, chunks):
+    prompt = [{"type": "text", "text": json.dumps({"chunks": chunks})}]
+    return _request("session/prompt", sessionId=session_id, prompt=prompt)
+
+
+def _gather(read, marker):
+    parts = [read(_MEGABYTE)]
+    while marker not in b"".join(part[-2000:] for part in parts[-2:]):
+        parts.append(read(_MEGABYTE))
+        assert parts[-1], "the server hung up"
+    return b"".join(parts)
+
+
+def _websocket(server, cwd, chunks):
+    protocol = ClientProtocol(parse_uri(f"ws://{server.address}/acp"))
+    with socket.create_connection(server.address.split(":")) as connection:
+
+        def exchange(marker):
+            start = time.perf_counter()
+            connection.sendall(b"".join(protocol.data_to_send()))
+            data = _gather(connection.recv, marker)
+            seconds = time.perf_counter() - start
+            protocol.receive_data(data)
+            frames = (e for e in protocol.events_received() if isinstance(e, Frame))
+            return seconds, [orjson.loads(f.data) for f in frames if f.opcode is Opcode.TEXT]
+
+        def call(request, marker):
+            protocol.send_text(request)
+            return exchange(marker)
+
+        handshake = protocol.connect()
+        handshake.headers.update(server.headers)
+        protocol.send_request(handshake)
+        exchange(b"\r\n\r\n")
+        call(_request("initialize", protocolVersion=1), b'"result"')
+        _, (created,) = call(_request("session/new", cwd=cwd, mcpServers=[]), b'"result"')
+        seconds, messages = call(_prompt(created["result"]["sessionId"], chunks), END_OF_TURN)
+    check_chunks(messages, chunks)
+    return chunks / seconds
+
+
+def _http(server, cwd, chunks):
+    headers = dict(server.headers)
+
+    def post(body):
+        with closing(HTTPConnection(server.address)) as connection:
+            connection.request("POST", "/acp", body, headers | {"Content-Type": "application/json"})
+            return connection.getresponse().headers
+
+    def events(request, marker):
+        connection = HTTPConnection(server.address)
+        connection.request("GET", "/acp", headers=headers | {"Accept": "text/event-stream"})
+        stream, start = connection.getresponse(), time.perf_counter()
+        post(request)
+        data = _gather(stream.read1, marker)
+        seconds, lines = time.perf_counter() - start, data.splitlines()
+        return connection, seconds, [orjson.loads(x[6:]) for x in lines if x.startswith(b"data: ")]
+
+    name = "Acp-Connection-Id"
+    headers[name] = post(_request("initialize", protocolVersion=1))[name]
+    first, _, (created,) = events(_request("session/new", cwd=cwd, mcpServers=[]), b'"result"')
+    session_id = headers["Acp-Session-Id"] = created["result"]["sessionId"]
+    second, seconds, messages = events(_prompt(session_id, chunks), END_OF_TURN)
+    first.close()
+    second.close()
+    check_chunks(messages, chunks)
+    return chunks / seconds
+
+
+def transports(rig):
+    cwd, chunks = str(rig.folder), rig.size(100_000)
+    with rig.serve(rig.sqlite()) as server:
+        for name, measure in (("WebSocket", _websocket), ("Streamable HTTP", _http)):
+            rate = rig.median(lambda measure=measure: measure(server, cwd, chunks))
+            against_baseline(rig, f"`turn.say`, {name}", rate)
+        url, token = f"http://{server.address}/acp", {"ACP_HOST_TOKEN": server.token}
+        client = rig.spawn(ACP_HOST, "stdio", "--url", url, env=token)
+        against_baseline(rig, "`turn.say`, `stdio --url`", stream_rate(rig, client, 100_000))
