@@ -70,14 +70,18 @@ class Worker:
         conn.execute(insert(detached), {"session": session, "worker": self.id})
 
     def fence(self, conn: Connection, seen: Row[Any]) -> None:
-        """Keep other writers off a session that is as it was seen. They will read it afresh."""
+        """Keep other writers off a session that is as it was seen. They will read it afresh.
+
+        Raises ConflictError, having written nothing.
+        """
         as_seen = sessions.c.key == seen.key, sessions.c.head == seen.head
-        bump = update(sessions).where(*as_seen).values(epoch=sessions.c.epoch + 1)
-        now = conn.execute(bump.returning(sessions.c.busy, sessions.c.holder)).first()
+        lease = select(sessions.c.busy, sessions.c.holder).where(*as_seen)
+        now = conn.execute(lease.with_for_update()).first()
         if now is None:
             raise ConflictError(f"Session {seen.session_id} changed meanwhile; try again")
         if now.busy and now.holder and self.database.is_alive(conn, now.holder):
             raise ConflictError(f"A host is working in session {seen.session_id}")
+        conn.execute(update(sessions).where(*as_seen).values(epoch=sessions.c.epoch + 1))
         self.database.notify(conn, [seen.key])
 
 
