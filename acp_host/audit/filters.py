@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import lru_cache, partial
+from itertools import chain, islice
 from typing import Any, Final
 
 from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select, true, union
@@ -22,6 +24,8 @@ from acp_host.store.tables import MAX_SEQ, entities, permissions, sessions, stor
 Condition = ColumnElement[bool]
 
 _PAGE: Final = 500
+_TURNS_AT_ONCE: Final = 200
+_SEARCHED_APART: Final = 100  # sessions; with more, one search of everything is quicker
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,30 +124,44 @@ def find_text(
     deleted: bool = False,
     limit: int,
 ) -> list[Hit]:
-    def matches(hit: Hit) -> bool:
-        if not wanted.covers(hit.cwd):
-            return False
-        key = select(sessions.c.key).where(sessions.c.session_id == hit.session_id)
-        turn = Turns(conn, conn.scalar(key) or 0).get(hit.turn) if by_turn else None
-        return wanted.keeps(turn, _millis(hit.time), None, hit.id)
+    """Like `search`, with every filter."""
+    find = partial(
+        search, database, conn, text, deleted=deleted, since=wanted.since, until=wanted.until
+    )
+    untimed = replace(wanted, since=None, until=None)
+    if untimed == Filter():
+        return find(session_id=session_id, limit=limit)
+    query = select(sessions.c.session_id, sessions.c.key).where(*_session_conditions(untimed))
+    if session_id is not None:
+        query = query.where(sessions.c.session_id == session_id)
+    keys = dict(conn.execute(query.order_by(sessions.c.key.desc())).all())
 
-    by_turn = (wanted.actor, wanted.turns, wanted.message_id) != (None, None, None)
-    asked = limit
-    while True:
-        hits = search(
-            database,
-            conn,
-            text,
-            session_id=session_id,
-            deleted=deleted,
-            since=wanted.since,
-            until=wanted.until,
-            limit=asked,
+    @lru_cache(maxsize=4)
+    def turn_page(session: str, page: int) -> dict[int, TurnInfo]:
+        infos = transcript.turn_infos(conn, keys[session], MAX_SEQ, page * _TURNS_AT_ONCE)
+        return {info.turn: info for info in islice(infos, _TURNS_AT_ONCE)}
+
+    def turn_of(session: str, number: int | None) -> TurnInfo | None:
+        if number is None or untimed == Filter(wanted.cwd):
+            return None
+        return turn_page(session, number // _TURNS_AT_ONCE).get(number)
+
+    def matches(hit: Hit) -> bool:
+        return hit.session_id in keys and untimed.keeps(
+            turn_of(hit.session_id, hit.turn), 0, None, hit.id
         )
-        kept = list(filter(matches, hits))
-        if len(kept) >= limit or len(hits) < asked:
-            return kept[:limit]
-        asked *= 8
+
+    def matching(scope: str | None) -> Iterator[Hit]:
+        asked, seen = limit, set()
+        while True:
+            hits = find(session_id=scope, limit=asked)
+            yield from (h for h in hits if (h.session_id, h.seq) not in seen and matches(h))
+            if len(hits) < asked:
+                return
+            asked, seen = asked * 8, {(hit.session_id, hit.seq) for hit in hits}
+
+    scopes: Iterable[str | None] = keys if len(keys) <= _SEARCHED_APART else [None]
+    return list(islice(chain.from_iterable(map(matching, scopes)), limit))
 
 
 def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:

@@ -1,5 +1,6 @@
 """`acp-host list`."""
 
+import re
 import shutil
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 _HEADINGS: Final = ("SESSION", "UPDATED", "TURNS", "DIRECTORY", "TITLE")
 _STYLES: Final = ("cyan", "dim", "", "dim", "")
+_MINTED_ID: Final = re.compile(r"sess_[0-9a-f]{20}")
+_SHORT_ID: Final = 13
 _MEASURED_ROWS: Final = 200
 _SHORTEST_DIRECTORY: Final = 10
 _SHORTEST_TITLE: Final = 16
@@ -56,10 +59,12 @@ def session_marks(info: "SessionInfo") -> list[str]:
 
 def _cells(info: "SessionInfo") -> list[str]:
     title = "".join(f"[{mark}] " for mark in session_marks(info)) + (info.title or "(untitled)")
-    directory = Path(info.cwd)
+    directory, name = Path(info.cwd), info.session_id
+    if is_screen() and _MINTED_ID.fullmatch(name):
+        name = name[:_SHORT_ID]  # a prefix is enough, and leaves room for the title
     if is_screen() and directory.is_relative_to(Path.home()):
         directory = "~" / directory.relative_to(Path.home())
-    values = info.session_id, local_time(info.updated_at), info.turns, directory, title
+    values = name, local_time(info.updated_at), info.turns, directory, title
     return list(map(safe_line, values))
 
 

@@ -3,11 +3,14 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from tests.cli.programs import script
+from tests.support.processes import ACP_HOST
+from tests.support.waiting import PATIENCE
 
 FORM = {
     "type": "object",
@@ -160,3 +163,31 @@ def test_an_agents_command_is_passed_on(chat, monkeypatch, tmp_path):
     monkeypatch.delenv("ACP_HOST_BACKEND")
     agent = [sys.executable, "-m", "acp_host", "stdio", "--in-process", "--db", tmp_path / "in.db"]
     assert chat("through two hosts", args=["--", *agent]).stdout.endswith("through two hosts\n")
+
+
+def test_a_remote_host_is_reached_with_a_token(serve, cli, sqlite_db, version):
+    server = serve(sqlite_db)
+    options = ["chat", "--url", server.url, "--max-protocol", version]
+    token = {"ACP_HOST_TOKEN": server.token()}
+    first = cli(*options, input="one\n", env=token)
+    again = cli(*options, "--session", session_of(first)[:12], input="two\n", env=token)
+    assert again.stdout == "> one\n\nheard: one\n\nheard: two\n"
+    assert server.token() not in again.stderr
+    assert "token" in cli(*options, env={"ACP_HOST_TOKEN": "wrong"}, status=1).stderr
+
+
+def test_the_way_back_has_no_password(cli, postgres_db):
+    url = f"{postgres_db}{'&' if '?' in postgres_db else '?'}password=hunter2"
+    assert cli("chat", "--db", url).stderr.endswith("--db URL\n")
+
+
+def test_a_closed_pipe_is_no_error(sqlite_db):
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*ACP_HOST, "chat", "--db", sqlite_db], **pipes) as chat:
+        chat.stdout.close()
+        try:
+            _, errors = chat.communicate(f"{APPROVE}\n".encode(), PATIENCE)
+        finally:
+            chat.kill()
+    assert chat.returncode == 0
+    assert all(line.startswith(b"Come back") for line in errors.splitlines())

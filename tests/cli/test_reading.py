@@ -171,7 +171,10 @@ def test_show_as_it_stood(log):
     assert log.json("show", "gamma", "--at", 2)["deleted_at"] is None
 
 
-def test_search_filters(log):
+@pytest.mark.parametrize("apart", [100, 0], ids=["few sessions", "many sessions"])
+def test_search_filters(log, monkeypatch, apart):
+    monkeypatch.setattr("acp_host.audit.filters._SEARCHED_APART", apart)
+
     def found(*args):
         return [hit["id"] for hit in log.json("search", *args)]
 

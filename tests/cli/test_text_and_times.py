@@ -11,9 +11,10 @@ from rich.cells import cell_len
 
 from acp_host.cli.page import PROSE, Page, Screen
 from acp_host.cli.render import Renderer
-from acp_host.cli.terminal import safe, safe_json, safe_line
+from acp_host.cli.terminal import progress, safe, safe_json, safe_line
 from acp_host.cli.times import parse_time
 from acp_host.codec import dumps
+from tests.support.waiting import eventually
 
 NOW = datetime(2027, 1, 2, 12, tzinfo=UTC)
 REORDERING = {"LRE", "RLE", "PDF", "LRO", "RLO", "LRI", "RLI", "FSI", "PDI"}
@@ -163,3 +164,18 @@ def test_any_stored_shape_is_shown_safely(fields):
     text = rendered(*({"sessionUpdate": kind, "plan": plan, **ids, **fields} for kind in kinds))
     assert "Plan" in text
     assert "\x1b" not in text
+
+
+def test_long_work_gets_a_bar_only_on_a_terminal(monkeypatch, capsys):
+    with progress("Quiet", 2) as advance:
+        advance(1)
+    assert capsys.readouterr() == ("", "")
+
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress("[red]Reading", 2) as advance:
+        advance(1)
+        eventually(lambda: "50%" in terminal.getvalue(), "the bar")
+    assert "[red]Reading" in terminal.getvalue()

@@ -5,6 +5,8 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, Final
 
 import click
@@ -33,12 +35,16 @@ def chat(ctx: click.Context, /, session: str | None, latest: bool, **settings: A
     from acp_host.cli.chat.run import Plan, run
     from acp_host.cli.terminal import quiet_in_closed_pipe
 
-    arguments, environment, repeated = _given(ctx, settings)
+    typed = _typed_options(ctx)
+    repeated = list(_to_type_again(typed))
+    if settings["url"]:
+        typed.pop("max_protocol", None)  # we only have to ask the remote host for no more
+    arguments = chain.from_iterable(typed.values())
     agent = ["--", *settings["agent_command"]] if settings["agent_command"] else []
     plan = Plan(
         # -P keeps a stray module in the working directory from standing in for one of ours.
         command=[sys.executable, "-P", "-m", "acp_host", "stdio", *arguments, *agent],
-        environment=os.environ | environment,
+        cwd=(settings["url"] and settings["remote_dir"]) or os.getcwd(),
         max_protocol=settings["max_protocol"],
         prefix=session,
         latest=latest,
@@ -53,32 +59,30 @@ def chat(ctx: click.Context, /, session: str | None, latest: bool, **settings: A
     ctx.exit(status)
 
 
-def _given(
-    ctx: click.Context, settings: dict[str, Any]
-) -> tuple[list[str], dict[str, str], list[str]]:
-    """The typed options: as arguments and variables for `stdio`, and as words to type again."""
-    arguments: list[str] = []
-    repeated: list[str] = []
-    environment = {}
+def _typed_options(ctx: click.Context) -> dict[str, list[str]]:
+    """The typed options of `stdio`. It inherits the rest, and any token, as variables."""
+    typed = {}
     for param in stdio.params:
-        typed = ctx.get_parameter_source(param.name) is ParameterSource.COMMANDLINE
-        if not typed or not isinstance(param, click.Option):
-            continue
-        flag, given = param.opts[0], settings[param.name]
-        for value in given if param.multiple else [given]:
-            words = [flag, str(value)]
+        source = ctx.get_parameter_source(param.name)
+        if source is ParameterSource.COMMANDLINE and isinstance(param, click.Option):
+            flag, given = param.opts[0], ctx.params[param.name]
             if param.is_flag:
-                words = [flag if value else param.secondary_opts[0]]
-            if param.name == "token":  # every user of the machine can read a command line
-                environment[str(param.envvar)] = value
+                typed[param.name] = [flag if given else param.secondary_opts[0]]
             else:
-                arguments += words
-            if param.name == "token" or _PASSWORD.search(words[-1]):
-                words = [flag, param.name.upper()]
-            elif param.name == "db" and "://" not in value:
-                words = [flag, os.path.abspath(os.path.expanduser(value))]
-            repeated += words
-    return arguments, environment, repeated
+                values = given if param.multiple else [given]
+                typed[param.name] = [word for value in values for word in (flag, str(value))]
+    return typed
+
+
+def _to_type_again(typed: dict[str, list[str]]) -> Iterator[str]:
+    """The same options, good in any directory, and with no password."""
+    for name, words in typed.items():
+        if _PASSWORD.search(words[-1]):
+            yield from (words[0], "URL")
+        elif name == "db" and "://" not in words[-1]:
+            yield from (words[0], os.path.abspath(os.path.expanduser(words[-1])))
+        else:
+            yield from words
 
 
 def _program() -> list[str]:

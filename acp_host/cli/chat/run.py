@@ -1,10 +1,9 @@
 """`chat` from start to end: the host, the session to open, the input, and leaving."""
 
 import asyncio
-import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Final
@@ -27,7 +26,7 @@ _LAST_WORDS_TIMEOUT: Final = 1.0
 @dataclass(frozen=True, slots=True)
 class Plan:
     command: list[str]
-    environment: Mapping[str, str]
+    cwd: str
     max_protocol: int
     prefix: str | None  # of the session to reopen
     latest: bool
@@ -37,7 +36,7 @@ class Plan:
 
 async def run(plan: Plan) -> int:
     """Returns the exit status."""
-    link = await Link.spawn(plan.command, plan.environment)
+    link = await Link.spawn(plan.command)
     return await _Chat(plan, link).run()
 
 
@@ -85,6 +84,8 @@ class _Chat:
         try:
             for task in done:
                 task.result()
+            if session.fault:
+                raise session.fault
             if listening in done:
                 raise click.ClickException("The host has stopped")
         except RpcError as error:
@@ -118,7 +119,7 @@ class _Chat:
 
     async def _open(self) -> None:
         plan, console = self._plan, self._console
-        row: Json = {"cwd": os.getcwd()}
+        row: Json = {"cwd": plan.cwd}
         if plan.prefix is not None:
             row = await self._named(plan.prefix)
         elif plan.latest:

@@ -56,7 +56,8 @@ class ChatSession:
         self.on_show: jsonrpc.Request | None = None  # the question that the user is being asked
         self.running = False  # v1 never tells
         self.cancelling = False
-        self.failed = False
+        self.failed = False  # whether a turn or a command has
+        self.fault: Exception | None = None  # what made us leave
         self.leaving = asyncio.Event()
         self.tasks = Tasks()
         self._link = link
@@ -148,7 +149,7 @@ class ChatSession:
                     error = RpcError(errors.CANCELLED, "The question was withdrawn")
                     self._link.send(jsonrpc.error_frame(request_id, error))
             case jsonrpc.Request(request_id, asks.PERMISSION | asks.ELICITATION, dict()):
-                self.questions[request_id] = self.tasks.spawn(self._ask(message))
+                self.questions[request_id] = self.tasks.spawn(self._ask_or_leave(message))
             case jsonrpc.Request(request_id, method):
                 self._link.send(jsonrpc.error_frame(request_id, errors.method_not_found(method)))
 
@@ -211,6 +212,13 @@ class ChatSession:
         if ours in self.pending:
             self.pending.remove(ours)
             self._start_v1_prompt()
+
+    async def _ask_or_leave(self, request: jsonrpc.Request) -> None:
+        try:
+            await self._ask(request)
+        except Exception as error:  # such as a closed pipe; the turn would wait for ever
+            self.fault = error
+            self.leave()
 
     async def _ask(self, request: jsonrpc.Request) -> None:
         params, console = request.params, self.console
