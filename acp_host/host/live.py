@@ -11,7 +11,8 @@ import anyio
 from acp_host.codec import Json
 from acp_host.conversation.events import Entry, Fact, Run
 from acp_host.conversation.state import State
-from acp_host.host import commands
+from acp_host.host import commands, services
+from acp_host.host.errands import Errands
 from acp_host.host.liveness import Vigil
 from acp_host.host.posts import Posts
 from acp_host.host.runner import Runner
@@ -52,6 +53,7 @@ class LiveSession:
         self.quiet_until = 0  # a new session's own first events, which no client needs
         self.creating = not key
         self.purged = False
+        self._errands = Errands(self)
         self._holder: str | None = None
         self._claiming = asyncio.Lock()
         self._following = asyncio.Lock()
@@ -81,7 +83,9 @@ class LiveSession:
     @property
     def presence(self) -> Presence:
         present = [attachment.passed for attachment in self.attachments if attachment.present]
-        return Presence(len(present), frozenset(set.intersection(*present) if present else ()))
+        passed = frozenset(set.intersection(*present) if present else ())
+        lent = [each.peer.client.features for each in self.attachments if services.lends(each)]
+        return Presence(len(present), passed, frozenset().union(*lent) if lent else None)
 
     # Clients.
 
@@ -225,6 +229,7 @@ class LiveSession:
         runner = self.runner = Runner(self, journal)
         journal.on_failure = partial(self._lost, runner)
         self._holder = self.host.id
+        self._errands.update({})
         return runner
 
     async def _recover(self) -> None:
@@ -304,12 +309,14 @@ class LiveSession:
             if is_latest:
                 self._holder = seen.holder
             await self._follow(seen.head)
+            if is_latest:
+                self._errands.update(seen.errands)
         elif seen.epoch == runner.journal.tip.epoch and not self._retiring:
             runner.take_commands(seen.commands)
             runner.attend()
-        if any(command_id in self.posts for command_id in seen.replies):
+        if seen.replies:  # their effects come first, even if this process has just written them
             await self._follow(seen.head)
-            self.posts.receive(seen.replies)
+        self.posts.receive(seen.replies)
 
     async def take_over(self) -> None:
         """Take a session whose owner has died, or has left it with our commands unanswered."""

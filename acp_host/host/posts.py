@@ -1,4 +1,4 @@
-"""Commands that this process has left in the inbox, for a session's owner in another."""
+"""Commands that this process has left in the inbox, for another to carry out."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Final
@@ -24,9 +24,6 @@ class Posts:
         self._live = live
         self._replies: dict[int, Json | None] = {}
 
-    def __contains__(self, command_id: int) -> bool:
-        return command_id in self._replies
-
     @property
     def unanswered(self) -> bool:
         return None in self._replies.values()
@@ -37,11 +34,20 @@ class Posts:
         command_id = await host.store.writing(partial(posting, command=command))
         self._replies[command_id] = None
         host.cluster.wake(live)
+
+        def is_undeliverable() -> bool:
+            return "to" in command and command["to"] not in live.others
+
         try:
-            await live.changed.until(lambda: self._replies[command_id] or live.purged)
+            await live.changed.until(
+                lambda: self._replies[command_id] or live.purged or is_undeliverable()
+            )
         finally:
             reply = self._replies.pop(command_id)
             host.cluster.retract(command_id)
+            host.cluster.wake(live)
+        if reply is None and is_undeliverable():
+            raise RpcError(INTERNAL_ERROR, "The client disconnected before it answered")
         if reply is None or reply.get("unknown"):
             raise UnknownSessionError(live.id)
         if "error" in reply:
@@ -59,8 +65,9 @@ class Posts:
             raise error
 
     def receive(self, replies: dict[int, Json]) -> None:
-        self._replies.update((id_, reply) for id_, reply in replies.items() if id_ in self)
-        self._live.changed.notify()
+        if self._replies:
+            self._replies.update(item for item in replies.items() if item[0] in self._replies)
+            self._live.changed.notify()  # also so that an errand notices that its host has gone
 
     def fail_all(self) -> None:
         lost = {"error": _LOST.as_json()}

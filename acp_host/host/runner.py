@@ -42,7 +42,7 @@ class Runner:
         self.turn: Turn | None = None
         self.background: Any = journal.state.status.get("background")
         self.recent_keys: dict[str, str] = {}  # inserted, but maybe not yet committed
-        self.terminals: dict[str, Attachment] = {}  # v1 terminals, and the client that runs each
+        self.terminals: dict[str, Attachment | str] = {}  # v1 terminals, and each one's provider
         self._host = live.host
         self._tasks = Tasks()
         self._changed = Signal()

@@ -24,6 +24,7 @@ class Presence:
 
     clients: int = 0
     passed: frozenset[str] = frozenset()
+    offers: frozenset[str] | None = None  # None if no client here may be called at all
 
 
 @dataclass(slots=True)
@@ -35,6 +36,7 @@ class Sighting:
     epoch: int
     busy: bool
     commands: dict[int, Json] = field(default_factory=dict)  # unanswered, in order
+    errands: dict[int, Json] = field(default_factory=dict)  # the holder's, for this host's clients
     replies: dict[int, Json] = field(default_factory=dict)  # to this host's commands
     others: dict[str, Presence] = field(default_factory=dict)  # of other hosts, dead or alive
     locked: set[str] = field(default_factory=set)  # which of the hosts named here hold their lock
@@ -111,6 +113,12 @@ def post(database: Database, conn: Connection, session: int, sender: str, comman
     return command_id
 
 
+def reply(database: Database, conn: Connection, session: int, errand_id: int, answer: Json) -> None:
+    row = update(inbox).where(inbox.c.id == errand_id)
+    conn.execute(row.values(command="", reply=dumps_text(answer)))
+    database.notify(conn, [session])
+
+
 def start_call(conn: Connection, command_id: int) -> bool:
     """Note that a call is about to reach a backend. Returns whether this is the first time."""
     fresh = update(inbox).where(inbox.c.id == command_id, inbox.c.command != _STARTED_CALL)
@@ -130,6 +138,7 @@ def set_presence(
     )
     rows = [
         {"session": key, "host": host_id, "clients": p.clients, "passed": dumps_text([*p.passed])}
+        | {"offers": None if p.offers is None else dumps_text([*p.offers])}
         for key, p in changes.items()
         if p.clients
     ]
@@ -155,14 +164,20 @@ def survey(
     }
     posted = select(inbox).where(inbox.c.session.in_(seen)).order_by(inbox.c.id)
     for row in conn.execute(posted).all():
-        # A dead host's cancel must not lie in wait for somebody's later turn.
-        if row.reply is None and has_lock(row.sender):
-            seen[row.session].commands[row.id] = loads(row.command)
-        elif row.sender == host_id:
-            seen[row.session].replies[row.id] = loads(row.reply)
+        sighting = seen[row.session]
+        if row.reply is not None:
+            if row.sender == host_id:
+                sighting.replies[row.id] = loads(row.reply)
+        elif "to" in (command := loads(row.command)):
+            if command["to"] == host_id and row.sender == sighting.holder:
+                sighting.errands[row.id] = command
+        elif has_lock(row.sender):  # a dead host's cancel must not lie in wait for a later turn
+            sighting.commands[row.id] = command
     elsewhere = select(presence).where(presence.c.session.in_(seen), presence.c.host != host_id)
     for row in conn.execute(elsewhere).all():
-        seen[row.session].others[row.host] = Presence(row.clients, frozenset(loads(row.passed)))
+        offers = None if row.offers is None else frozenset(loads(row.offers))
+        there = Presence(row.clients, frozenset(loads(row.passed)), offers)
+        seen[row.session].others[row.host] = there
     for each in seen.values():
         named = [*each.others, each.holder] if each.busy and each.holder else each.others
         each.locked = set(filter(has_lock, named))

@@ -20,6 +20,8 @@ from acp_host.store.statement import Statement
 
 BUSY_TIMEOUT: Final = 30.0
 _POLL_INTERVAL: Final = 0.01
+_QUIET_POLL_INTERVAL: Final = 0.025
+_QUIET_AFTER: Final = 10.0  # seconds with no commit by another process
 
 _PRAGMAS: Final = """
     PRAGMA synchronous = FULL;
@@ -59,6 +61,7 @@ class Sqlite(Database):
         self._lock_folder = Path(f"{self.path}-hosts")
         self._locks: dict[str, sqlite3.Connection] = {}
         self._data_version: int | None = None
+        self._quiet_at = 0.0
         self.engine = create_engine(
             "sqlite://",
             creator=self._connect,
@@ -151,11 +154,14 @@ class Sqlite(Database):
 
     def changes(self, timeout: float, stop: threading.Event) -> set[int] | None:
         deadline = time.monotonic() + timeout
-        while not stop.wait(_POLL_INTERVAL) and time.monotonic() < deadline:
+        interval = _POLL_INTERVAL if time.monotonic() < self._quiet_at else _QUIET_POLL_INTERVAL
+        while not stop.wait(interval) and time.monotonic() < deadline:
             # Asked on the writing connection, it does not count this process's own commits.
             with self._write_lock, self.explained():
                 (version,) = execute(self._writer(), "PRAGMA data_version").fetchone()
             if version != self._data_version:
+                if self._data_version is not None:
+                    self._quiet_at = time.monotonic() + _QUIET_AFTER
                 self._data_version = version
                 return None
         return set()

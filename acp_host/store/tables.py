@@ -200,6 +200,7 @@ presence = Table(
     Column("host", Text, primary_key=True),
     Column("clients", Integer, nullable=False),
     Column("passed", Text, nullable=False),  # asks that none of these clients will answer
+    Column("offers", Text),  # the features that they lend to the session's backend
     sqlite_with_rowid=False,
 )
 

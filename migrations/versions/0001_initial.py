@@ -120,6 +120,7 @@ def create_tables() -> None:
         sa.Column("host", sa.Text(), nullable=False),
         sa.Column("clients", sa.Integer(), nullable=False),
         sa.Column("passed", sa.Text(), nullable=False),
+        sa.Column("offers", sa.Text()),
         sa.PrimaryKeyConstraint("session", "host"),
         sqlite_with_rowid=False,
     )

@@ -12,6 +12,7 @@ from tests.processes.helpers import (
 )
 from tests.support import databases
 from tests.support.databases import sql
+from tests.support.waiting import eventually
 from tests.support.wires import ProcessWire
 
 
@@ -128,6 +129,37 @@ def test_a_dead_processs_client_no_longer_holds_up_a_dismissal(sharing, db):
     owner.choose(owner.asked(), None)
     other.kill()
     assert turn.text() == "false"
+
+
+def test_files_and_terminals_come_from_a_client_of_another_process(sharing, spawn, db):
+    session, owner = sharing(db, 2)
+    editor = spawn(db, 1, capabilities={"fs": {"readTextFile": True}, "terminal": True})
+    editor.handlers["fs/read_text_file"] = lambda params: {"content": f"in {params['path']}"}
+    editor.handlers["terminal/create"] = lambda params: {"terminalId": "t"}
+    editor.handlers["terminal/output"] = lambda params: {"output": "ok", "truncated": False}
+    editor.load(session)
+    owner.request("session/status", {"sessionId": session})
+
+    def ask(method, **params):
+        return owner.start_prompt(session, ("request", method, params))
+
+    assert json.loads(ask("fs/read_text_file", path="/a").text()) == {"content": "in /a"}
+    assert json.loads(ask("fs/write_text_file", path="/a", content="").text()) == {"error": -32601}
+    assert json.loads(ask("terminal/create", command="ls").text()) == {"terminalId": "t"}
+    assert json.loads(ask("terminal/output", terminalId="t").text())["output"] == "ok"
+    assert len(editor.received("terminal/create")) == 1
+
+    turn = ask("terminal/wait_for_exit", terminalId="t")
+    waiting = editor.asked("terminal/wait_for_exit")
+    owner.cancel(session)
+    editor.wait_withdrawn(waiting)
+    assert turn.stop_reason() == "cancelled"
+
+    turn = ask("terminal/wait_for_exit", terminalId="t")
+    editor.asked("terminal/wait_for_exit")
+    editor.kill()
+    assert json.loads(turn.text()) == {"error": -32603}
+    eventually(lambda: not sql(db, "SELECT 1 FROM inbox"), "the inbox to be emptied")
 
 
 def test_only_the_last_close_in_any_process_cancels(sharing, db):
