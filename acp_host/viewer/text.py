@@ -16,6 +16,8 @@ from acp_host.audit.wording import visible
 _HUNK: Final = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _FILE_HEADERS: Final = ("diff --git ", "index ", "--- ", "+++ ")
 _MEDIA_TYPE: Final = re.compile(r"image/(png|jpeg|gif|webp|avif)|audio/[a-z0-9.+-]+")
+_SOURCE: Final = '<details class="source"><summary>Source</summary><pre>{}</pre></details>'
+_WORD: Final = re.compile(r"[^\W\d_]+")
 _BASE64: Final = re.compile(r"[A-Za-z0-9+/=\r\n]+")
 
 
@@ -63,7 +65,11 @@ def prose(text: str) -> Markup:
         # The parser drops whatever is nested deeper than its limit.
         if all(token.level < _MARKDOWN.options["maxNesting"] - 2 for token in tokens):
             html = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
-            return Markup(visible(html))  # again, for controls that were written as `&#x202e;`
+            shown = Markup(visible(html))  # again, for controls that were written as `&#x202e;`
+            if set(_WORD.findall(text)) <= set(_WORD.findall(html)):
+                return shown
+            # Markdown drops some text, such as a table row's surplus cells.
+            return shown + Markup(_SOURCE).format(text)
     return Markup("<pre>{}</pre>").format(text)
 
 

@@ -75,7 +75,7 @@ def _nth(
         (events, events.c.kind.in_(ITEM_KINDS)),
     ):
         key = table.c.key
-        query = select(key).where(key.between(*(position(tip.key, s) for s in (first, last))))
+        query = select(key).where(key.between(position(tip.key, first), position(tip.key, last)))
         query = query.where(is_item).order_by(key.desc() if backwards else key).limit(skipped + 1)
         seqs = {key & MAX_SEQ for key in conn.scalars(query)}
         found = sorted({*found, *seqs}, reverse=backwards)[: skipped + 1]

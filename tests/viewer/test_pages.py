@@ -115,9 +115,8 @@ def test_questions_and_plans_fill_a_page_too(site, db):
     assert sizes == [PAGE, PAGE, 1]
 
 
-def test_any_place_in_30000_messages_is_one_small_page(serve_viewer, sqlite_db):
-    long("s", 3000, 9).save(sqlite_db)
-    site = serve_viewer(sqlite_db)
+def test_any_place_in_30000_messages_is_one_small_page(site, db):
+    long("s", 3000, 9).save(db)
     linked = site.get("message?id=m1500.4", status=303).headers["location"]
     for address, expected in [
         ("session?id=s", "answer 3000.8"),
@@ -134,12 +133,22 @@ def test_long_text_is_shortened_with_a_link_to_all_of_it(site, db):
     log = Log("s")
     log.prompt("go")
     log.finish_tool(log.start_tool("cat"), content=output("line\n" * 100_000 + "last line"))
-    log.say(">" * 100 + " deeply quoted")
     log.save(db)
     page = site.get("session?id=s")
-    assert len(page.source) < 50_000 and "deeply quoted" in page.text
+    assert len(page.source) < 50_000
     (whole,) = (address for address in page.values("href") if "only=" in address)
     assert "last line" in site.get(whole).text
+
+
+def test_text_that_markdown_would_drop_is_still_there(site, db):
+    log = realistic("s")
+    log.say(">" * 100 + " deeply quoted")
+    log.say("| a |\n|---|\n| b | surplus |")
+    log.say("```sh aside\nls\n```")
+    log.save(db)
+    page = site.get("session?id=s")
+    assert all(words in page.text for words in ("deeply quoted", "surplus", "aside"))
+    assert page.values("class", "details") == ["source"] * 2  # and for no ordinary message
 
 
 def test_the_list_pages_filters_and_searches(site, db):
