@@ -45,7 +45,7 @@ class Head(NamedTuple):
         if record.get("type") not in ("session", "purge"):
             raise ValueError('a line with "type":"session" was expected')
         if record.get("format") != FORMAT:
-            raise ValueError(f"this acp-host reads only format {FORMAT}")
+            raise ValueError(f'"format" must be the number {FORMAT}, the only one known here')
         chain = record.get("chain")
         if not isinstance(chain, str) or not re.fullmatch("[0-9a-fA-F]{64}", chain):
             raise ValueError("the chain must be 64 hexadecimal digits")

@@ -7,7 +7,7 @@ from heapq import merge
 from itertools import groupby, islice
 from typing import Any, Final
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, exists, literal_column, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, literal_column, select
 
 from acp_host.audit.query import Query, Span
 from acp_host.codec import well_formed
@@ -86,7 +86,9 @@ def search(
 
 
 def _seen(key: ColumnElement[int], visible: list[ColumnElement[bool]]) -> ColumnElement[bool]:
-    return exists().where(sessions.c.key == key.op(">>")(literal_column("32")), *visible)
+    # Not EXISTS, for which PostgreSQL may read every session.
+    its_session = sessions.c.key == key.op(">>")(literal_column("32"))
+    return select(sessions.c.key).where(its_session, *visible).scalar_subquery().is_not(None)
 
 
 def _newest_first(

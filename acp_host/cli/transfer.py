@@ -105,6 +105,6 @@ def import_(file: IO[str], db: str | None) -> None:
             for result, number in results.items():
                 click.echo(f"{terminal.counted(number, 'session')} {result}")
     if not results:
-        click.echo("There is no session in the file")
+        raise click.ClickException("There is no session in the file")
     if results["refused"]:
         sys.exit(1)

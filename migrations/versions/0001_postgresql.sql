@@ -40,8 +40,7 @@ BEGIN ATOMIC
 END;
 
 -- A row's key is its session's key shifted left by 32 bits, plus its sequence number. Joins state
--- that in both directions, so that a filter on either side can use an index, and as ranges, which
--- keeps the planner from hashing a whole table to find one session.
+-- that in both directions, so that a filter on either side can use an index.
 
 CREATE VIEW acp_sessions AS
 SELECT
@@ -125,7 +124,7 @@ SELECT
         )
     END AS payload
 FROM sessions s
-JOIN events e ON s.key BETWEEN e.key >> 32 AND e.key >> 32
+JOIN events e ON s.key = e.key >> 32
     AND e.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
 WHERE e.body IS NOT NULL OR e.ref IS NULL
 UNION ALL
@@ -140,7 +139,7 @@ CROSS JOIN LATERAL (
     WHERE key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295 AND body IS NULL
     OFFSET 0  -- keeps this a look-up for each session
 ) e
-JOIN events f ON f.key = (s.key << 32) + e.ref AND s.key BETWEEN f.key >> 32 AND f.key >> 32;
+JOIN events f ON f.key = (s.key << 32) + e.ref AND s.key = f.key >> 32;
 
 -- The next two serve the views after them.
 CREATE VIEW entity_details AS
@@ -149,7 +148,7 @@ SELECT
     n.text, (s.key << 32) + n.last_seq AS last_key, (s.key << 32) + 4294967295 AS end_key,
     acp_json(n.body) AS fields
 FROM sessions s
-JOIN entities n ON s.key BETWEEN n.session AND n.session
+JOIN entities n ON s.key = n.session
     AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295;
 
 CREATE VIEW event_details AS

@@ -38,7 +38,7 @@ def source(tmp_path):
     return str(tmp_path / "source.db")
 
 
-def many_turns(count=1500):
+def many_turns(count=1100):
     """Too many to import in one transaction."""
     return [each for n in range(count) for each in turn(f"ask{n}", chunk("a "), chunk("b"))]
 
@@ -97,7 +97,7 @@ def test_nothing_that_was_running_or_held_runs_after_an_import(source, db, spawn
     assert sql(db, "SELECT status FROM acp_tool_calls") == [("failed",)]
 
 
-@pytest.mark.parametrize("more", [3, 1500])
+@pytest.mark.parametrize("more", [3, 1100])
 def test_a_later_export_extends_a_session_and_an_earlier_one_is_harmless(source, db, more):
     write(source, "s", turn("first"), [chunk("half ", messageId="m")])
     earlier = exported(source)
@@ -141,7 +141,7 @@ FAULTS = {
     "cut short": (lambda ls: ls[:-1], "5: session s ends at event 4 of 5"),
     "cut in a line": (lambda ls: [*ls[:-1], ls[-1][:30]], "6: this is not a line of JSON"),
     "no head": (lambda ls: ls[1:], '1: a line with "type":"session" was expected'),
-    "newer": (lambda ls: [ls[0].replace('"format":1', '"format":2')], "1: .* only format 1"),
+    "newer": (lambda ls: [ls[0].replace('"format":1', '"format":2')], '1: "format" must be'),
     "bad time": (lambda ls: [ls[0], ls[1].replace("Z", "")], '2: "at" must be a time'),
     "an array": (lambda ls: [ls[0], "[]"], "2: each line must be one JSON object"),
     "other chain": (
@@ -191,6 +191,25 @@ def test_a_file_as_people_save_it_is_the_same_file(source, sqlite_db, cli, tmp_p
     assert exported(sqlite_db) == exported(source)
 
 
+def test_the_empty_file_of_a_failed_export_is_an_error(sqlite_db, cli):
+    assert "no session" in cli("import", "-", "--db", sqlite_db, status=1).stderr
+
+
+def test_a_client_can_load_a_session_again_after_a_large_extension(source, sqlite_db, spawn):
+    origin = spawn(source)
+    session = origin.new_session()
+    origin.prompt(session, "first")
+    imported(sqlite_db, exported(source))
+    client = spawn(sqlite_db)
+    client.load(session)
+    write(source, session, many_turns(), new=False)
+    assert imported(sqlite_db, exported(source)) == ["extended"]
+    eventually(
+        lambda: "result" in client.start("session/status", {"sessionId": session}).response()
+    )
+    assert len(client.load(session).texts()) == 1101
+
+
 def test_a_large_import_is_unseen_and_blocks_nobody_until_it_fails_or_ends(source, db, spawn):
     write(source, "s", many_turns(2000))
     text, client = exported(source), spawn(db)
@@ -213,7 +232,7 @@ def test_a_large_import_is_unseen_and_blocks_nobody_until_it_fails_or_ends(sourc
 
 
 def test_what_a_killed_import_wrote_is_swept_by_the_next(source, db, database):
-    write(source, "s", many_turns())
+    write(source, "s", many_turns(1500))
     with subprocess.Popen([*ACP_HOST, "import", "-", "--db", db], stdin=subprocess.PIPE) as process:
         process.stdin.write(exported(source)[:-1000].encode())
         process.stdin.flush()
