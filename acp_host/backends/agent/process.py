@@ -45,6 +45,8 @@ class Process:
         """Raises OSError if it cannot be started."""
         redactor.add_environment(env)
         redactor.add_arguments(command)
+        # The host's own settings, such as a database's password, are none of the agent's business.
+        env = {name: value for name, value in env.items() if not name.startswith("ACP_HOST_")}
         executable = locate(command[0], env)
         if executable is None:
             where = "at that path" if os.path.dirname(command[0]) else "on the editor's PATH"

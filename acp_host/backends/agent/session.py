@@ -39,8 +39,6 @@ class AgentSession:
 
     async def reply(self, turn: Turn) -> str:
         self._attended.set()
-        while (relay := self._relay) and relay.work and relay.busy:
-            await self._wait(relay, relay.work)  # the agent began something first
         relay = await self.connect(turn.peer)
         blocks, catches_up = await self._with_history(turn)
         params: Json = {"sessionId": relay.agent_id, "prompt": blocks}
@@ -48,6 +46,8 @@ class AgentSession:
             params["prompt"] = to_v1.blocks(blocks)
         if turn.meta:
             params["_meta"] = turn.meta
+        while relay.work and relay.busy:
+            await self._wait(relay, relay.work)  # the agent began something by itself
         work = relay.begin(blocks)
         relay.link.start_request("session/prompt", params, work.responded)
         try:
