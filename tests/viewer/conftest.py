@@ -149,7 +149,7 @@ def new_page(browser):
             page.on("console", lambda m: "Security Policy" in m.text and faults.append(m.text))
             if site:
                 page.goto(login_link(site.url, token))
-                page.wait_for_selector("#sessions")
+                page.wait_for_selector("[data-state=Live]", state="attached")  # its script has run
             return page
 
         yield new_page
