@@ -140,6 +140,20 @@ def test_a_login_holds_for_all_of_a_clients_sessions(puppet, agent_version, vers
     assert client.start_prompt(session, "hi").outcome()["error"]["code"] == -32000
 
 
+def test_a_logout_reaches_a_replaced_agent_that_still_has_sessions(puppet):
+    puppet.set(login=True)
+    client = puppet.host(1, FORMS)
+    client.handlers["elicitation/create"] = lambda params: {"action": "accept"}
+    client.request("authenticate", {"methodId": "password"})
+    staying, moving = client.new_session(), client.new_session()
+    client.request("session/close", {"sessionId": moving})
+    client.resume(moving)
+    assert client.start_prompt(moving, "hi").error()["code"] == -32000  # from a new process
+    client.prompt(staying, "hi")
+    client.request("logout")
+    assert client.start_prompt(staying, "hi").error()["code"] == -32000
+
+
 def test_a_terminal_login_reaches_the_agent_itself(puppet):
     puppet.set(login=True)
     method = puppet.host(1, {"auth": {"terminal": True}}).agent["authMethods"][1]

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import anyio
 
@@ -30,6 +31,7 @@ class AgentBackend(Backend):
     def __init__(self, start_timeout: float) -> None:
         self.start_timeout = start_timeout
         self._current: dict[Peer, Instance] = {}
+        self._logins: WeakSet[Instance] = WeakSet()
         self._tasks = Tasks()
 
     async def open_channel(self, peer: Peer | None, redactor: Redactor) -> Channel:
@@ -109,12 +111,17 @@ class AgentBackend(Backend):
             method = "authenticate" if instance.handshake.version == 1 else "auth/login"
             result: Json | None = await instance.link.request(method, {"methodId": method_id})
             instance.logged_in = True  # it may know that in memory alone, so it is kept running
+            self._logins.add(instance)
             return result
 
     async def logout(self, peer: Peer) -> Json | None:
         async with self._running(peer) as instance:
             method = "logout" if instance.handshake.version == 1 else "auth/logout"
             result: Json | None = await instance.link.request(method, {})
+            # A run that has been replaced may still serve some of this client's sessions.
+            for other in [each for each in self._logins if each.peer is peer]:
+                if other is not instance and other.link.alive:
+                    await other.link.request(method, {})
             return result
 
     async def auth_status(self, peer: Peer) -> Json:
