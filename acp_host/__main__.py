@@ -1,5 +1,6 @@
 """The entry point. An editor whose background host is running never gets as far as click."""
 
+import gc
 import sys
 
 
@@ -9,6 +10,8 @@ def main() -> None:
 
         relay_if_running()
 
+    # Imports and batches make many objects and little garbage, so collecting often is waste.
+    gc.set_threshold(100_000)
     from acp_host import cli
 
     cli.main(prog_name="acp-host")

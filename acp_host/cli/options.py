@@ -1,5 +1,6 @@
 """Options that several commands share. Each has an `ACP_HOST_*` variable."""
 
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -72,6 +73,8 @@ def make_host(
         raise click.UsageError("Give either --backend or an agent's command, not both")
     logging.basicConfig(format="%(asctime)s %(name)s %(levelname)s %(message)s")
     try:
-        return Host(load_backend(backend or "echo", agent_command), db, **settings)
+        host = Host(load_backend(backend or "echo", agent_command), db, **settings)
     except SpecError as error:
         raise click.UsageError(str(error)) from None
+    gc.freeze()  # so that no collection stalls a stream to look through every module
+    return host

@@ -17,6 +17,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    TextClause,
     text,
 )
 
@@ -36,6 +37,11 @@ metadata = MetaData()
 
 def position(session: int, seq: int) -> int:
     return session << 32 | seq
+
+
+def _partial(name: str, condition: TextClause, *columns: str) -> Index:
+    # Naming PostgreSQL's option here would import its dialect at every start; env.py adds it.
+    return Index(name, *columns, sqlite_where=condition)
 
 
 def storable(value: str) -> str:
@@ -91,9 +97,7 @@ events = Table(
     Column("actor", Text),
     Column("body", Text),
     # For the views. "More text" rows, which are most rows, stay out of it.
-    Index(
-        "events_by_message", "message_id", sqlite_where=_HAS_MESSAGE, postgresql_where=_HAS_MESSAGE
-    ),
+    _partial("events_by_message", _HAS_MESSAGE, "message_id"),
 )
 
 # Projections.
@@ -123,13 +127,8 @@ entities = Table(
     Column("body", Text, nullable=False),  # without `content` when `text` is all of it
     Column("text", Text),
     Index("entities_by_id", "id", "session"),
-    Index("entities_open", "session", sqlite_where=IS_OPEN, postgresql_where=IS_OPEN),
-    Index(
-        "entities_unfinished",
-        "session",
-        sqlite_where=IS_UNFINISHED,
-        postgresql_where=IS_UNFINISHED,
-    ),
+    _partial("entities_open", IS_OPEN, "session"),
+    _partial("entities_unfinished", IS_UNFINISHED, "session"),
 )
 
 _HAS_KEY = text("idempotency_key IS NOT NULL")
@@ -155,13 +154,7 @@ turns = Table(
     Column("currency", Text),
     Column("chain", LargeBinary),
     Index("turns_by_message", "message_id"),
-    Index(
-        "turns_by_key",
-        "session",
-        "idempotency_key",
-        sqlite_where=_HAS_KEY,
-        postgresql_where=_HAS_KEY,
-    ),
+    _partial("turns_by_key", _HAS_KEY, "session", "idempotency_key"),
     sqlite_with_rowid=False,
 )
 
