@@ -54,10 +54,11 @@ def test_prompts_sent_at_once_from_three_processes_make_one_history(sharing, db)
         for who, client in enumerate(clients)
     ]
     assert {turn.stop_reason() for turn in turns} == {"end_turn"}
-    history = clients[0].load(session).texts()
+    answers = "SELECT text FROM acp_messages WHERE role = 'agent' ORDER BY turn"
+    history = [text for (text,) in sql(db, answers)]
     for who in range(3):
         assert [t for t in history if t[0] == str(who)] == [f"{who}:{n}." for n in range(8)]
-    for client in clients[1:]:
+    for client in clients:
         client.wait_until(lambda c=client: c.view(session).texts() == history, "the same history")
 
 
