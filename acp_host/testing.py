@@ -19,6 +19,7 @@ from acp_host.host.host import Host
 from acp_host.protocol import jsonrpc
 from acp_host.protocol.errors import RpcError
 from acp_host.store.database import Location
+from acp_host.store.sessions import load_tip
 from acp_host.tasks import Signal
 
 
@@ -80,9 +81,10 @@ class Client:
         return self.session_id
 
     async def resume(self, session_id: str) -> Answer:
-        """Open a stored session, and return its replay."""
+        """Open a stored session in its own directory, and return its replay."""
         start, self.session_id = len(self.updates), session_id
-        replay = {"type": "start"}
+        tip = await self._connection.host.store.reading(lambda conn: load_tip(conn, session_id))
+        self.cwd, replay = tip.state.cwd, {"type": "start"}
         await self.request("session/resume", sessionId=session_id, cwd=self.cwd, replayFrom=replay)
         return Answer("", None, self.updates[start:])
 

@@ -92,7 +92,7 @@ class Output:
         if self._ended:
             await self._refuse()
         journal = self._journal
-        plain = type(update) is dict and not child and "sessionUpdate" in update
+        plain = type(update) is dict and not child and type(update.get("sessionUpdate")) is str
         if plain and (text := chunk_text(update)) is not None:
             pause = journal.add_text(update["sessionUpdate"], text, update.get("messageId"))
         else:

@@ -63,7 +63,24 @@ def checked(update: Any, options: list[Json]) -> Json:
         copy.pop("messageId", None)
     else:
         identify(copy)
+    if kind in MESSAGE_CHUNKS:
+        _check_blocks(kind, [copy.get("content")])
+    elif kind in MESSAGE_TYPES:
+        _check_blocks(kind, copy.get("content") or [])
     return copy
+
+
+def _check_blocks(kind: str, blocks: Any) -> None:
+    """Bare text in place of a block is an easy slip, and no client would show it."""
+    if type(blocks) is not list or not all(
+        type(block) is dict
+        and type(block.get("text" if block.get("type") == "text" else "type")) is str
+        for block in blocks
+    ):
+        shape = "a block" if kind in MESSAGE_CHUNKS else "a list of blocks"
+        raise ValueError(
+            f'The content of {kind} must be {shape}, like {{"type": "text", "text": "Hi"}}'
+        )
 
 
 class Journal:

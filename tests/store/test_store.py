@@ -106,6 +106,8 @@ async def test_an_expectation_is_judged_against_other_processes_writes(store, db
         (chunk("x", message_id="a\0"), "messageId"),
         ({"sessionUpdate": "_host/deleted"}, "Only the host"),
         (tool(rawInput={1, 2}), "not JSON"),
+        ({"sessionUpdate": "agent_message_chunk", "content": "Hi"}, "must be a block"),
+        ({"sessionUpdate": "agent_message", "content": text("Hi")}, "must be a list of blocks"),
     ],
 )
 async def test_one_unfit_update_keeps_its_whole_append_out(store, unfit, cause):
@@ -224,7 +226,7 @@ async def test_a_host_goes_on_from_a_log_that_a_store_wrote(store, db, tmp_path)
     async def reply(turn):
         await turn.say("|".join(entity.text for entity in await turn.history()))
 
-    async with connect(reply, db=db, cwd=tmp_path) as client:
+    async with connect(reply, db=db) as client:
         assert (await client.resume(session_id)).text == "Hello"
         assert (await client.prompt("More")).text == "Hi|Hello"
     assert sql(db, "SELECT stop_reason FROM turns ORDER BY turn") == [("end_turn",)] * 2
