@@ -71,5 +71,19 @@ def _checked(value: Any) -> bytes:
         raise ValueError(f"The value is {reason}") from None
 
 
+def holds_more_values(data: bytes, limit: int) -> bool:
+    """Whether JSON has too many values, without parsing it. An empty list or object counts two."""
+
+    def values(structure: bytes) -> int:
+        return 1 + sum(map(structure.count, (b",", b"[", b"{")))
+
+    if values(data) <= limit:
+        return False
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * limit:  # a name and a string for each
+        return True
+    return values(b"".join(unescaped.split(b'"')[::2])) > limit
+
+
 def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -68,7 +68,7 @@ _NULL_DEFAULTS: Final[dict[str, Json]] = {
     "tool_call": {"kind": "other", "status": "pending"},
     "compaction": {"status": "in_progress"},
 }
-MAX_ID_LENGTH: Final = 512
+MAX_ID_BYTES: Final = 512
 
 
 def identify(update: Json) -> tuple[str, str] | None:
@@ -87,12 +87,17 @@ def identify(update: Json) -> tuple[str, str] | None:
 
 
 def is_id(value: Any) -> TypeGuard[str]:
-    return isinstance(value, str) and 0 < len(value) <= MAX_ID_LENGTH and "\0" not in value
+    """Whether both databases can store and index it. One that cannot would fail a shared commit."""
+    try:
+        size = len(value.encode()) if isinstance(value, str) else 0
+    except UnicodeEncodeError:
+        return False
+    return 0 < size <= MAX_ID_BYTES and "\0" not in value
 
 
 def checked_id(value: Any, name: str) -> str:
     if not is_id(value):
-        raise ValueError(f"The {name} must be a string of 1 to {MAX_ID_LENGTH} characters, no NUL")
+        raise ValueError(f"The {name} must be a string of 1 to {MAX_ID_BYTES} UTF-8 bytes, no NUL")
     return value
 
 

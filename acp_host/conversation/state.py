@@ -134,7 +134,7 @@ class State:
                 self.settings = self.settings | _without(fact, "sessionUpdate")
             case Fact.HELD:
                 prompt = {"seq": event.seq, "at": event.at, "actor": event.actor}
-                prompt |= {"key": fact.get("key"), "host": fact.get("host")}
+                prompt |= {"key": fact.get("key"), "host": fact.get("host"), "size": len(event.raw)}
                 self.held = self.held | {fact["promptId"]: prompt}
             case Fact.INSERTED | Fact.DROPPED:
                 self.held = _without(self.held, fact["promptId"])

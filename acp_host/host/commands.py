@@ -16,13 +16,14 @@ from acp_host.host.backend import Backend
 from acp_host.protocol import errors, from_v1
 from acp_host.protocol.errors import RpcError
 from acp_host.store import sessions
-from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.store.errors import StoreError
 
 if TYPE_CHECKING:
     from acp_host.host.attachment import Attachment
     from acp_host.host.runner import Runner
 
 MAX_HELD: Final = 100
+MAX_HELD_BYTES: Final = 128 * 1024 * 1024
 
 
 def call_interrupted() -> RpcError:
@@ -31,8 +32,6 @@ def call_interrupted() -> RpcError:
 
 async def run(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
     await runner.settled()
-    if runner.state.deleted_at is not None:
-        raise UnknownSessionError(runner.live.id)
     return await _COMMANDS[command["verb"]](runner, command, origin) or {}
 
 
@@ -87,6 +86,10 @@ async def _prompt(runner: "Runner", command: Json, origin: "Attachment | None") 
     if len(runner.state.held) >= MAX_HELD:
         raise RpcError(errors.OVERLOADED, f"This session already holds {MAX_HELD} prompts")
     prompt = {name: value for name, value in command.items() if name not in ("verb", "actor")}
+    waiting = sum(each["size"] for each in runner.state.held.values())
+    if waiting and waiting + len(dumps(prompt)) > MAX_HELD_BYTES:
+        why = f"A session holds at most {MAX_HELD_BYTES} bytes of prompts"
+        raise RpcError(errors.OVERLOADED, why)
     runner.enqueue(prompt, command["actor"])
     return {"promptId": command["promptId"]}
 
@@ -109,6 +112,7 @@ async def _configure(runner: "Runner", command: Json, origin: "Attachment | None
         with errors.as_invalid_params():
             check_value(runner.state.config_options, config_id, value)
         await runner.live.host.backend.configure(session, config_id, value)
+        await runner.settled()
         options = with_values(runner.state.config_options, {config_id: value})
         runner.journal.add(config_update(options), command["actor"])
 

@@ -20,6 +20,7 @@ from acp_host.protocol import to_v1
 from acp_host.protocol.capabilities import Client
 from acp_host.protocol.dialect import Dialect, SharedFrames
 from acp_host.protocol.from_v1 import MAIN_PLAN
+from acp_host.protocol.pacing import Pacing
 
 # Kinds that keep their shape, and the feature that a client needs to be sent them.
 _GATED: Final = {
@@ -52,6 +53,7 @@ class V1Dialect(Dialect):
         self._unfinished: dict[Key, Entity] = {}
         self._terminals: dict[str, Entity] = {}
         self._shown_plan: str | None = None
+        self._pacing = Pacing()
 
     def prime(self, entity: Entity) -> None:
         self.translate(entity.update, entity.child)
@@ -167,7 +169,14 @@ class V1Dialect(Dialect):
     def _tool_call(self, update: Json, child: str) -> list[Json]:
         call = self._follow(update, child)
         if update["sessionUpdate"] == "tool_call_content_chunk":
+            if not self._pacing.is_due(call.key):
+                return []
             update = {"toolCallId": call.id, "content": call.update.get("content")}
+        elif call.status in FINAL_STATUSES:
+            shown = [("", "terminal", terminal_id) for terminal_id in shown_terminals(call)]
+            if any(map(self._pacing.is_behind, [call.key, *shown])):
+                update = update | {"content": call.update.get("content")}
+            self._pacing.forget(call.key)
         fields = self._tool_fields(update)
         if (child, call.id) in self._announced:
             return [{"sessionUpdate": "tool_call_update", **fields}]
@@ -201,14 +210,17 @@ class V1Dialect(Dialect):
 
     def _remember_terminal(self, terminal_id: str) -> Entity:
         if len(self._terminals) >= _REMEMBERED:
-            del self._terminals[next(iter(self._terminals))]
+            self._pacing.forget(self._terminals.pop(next(iter(self._terminals))).key)
         return self._terminals.setdefault(terminal_id, Entity("", "terminal", terminal_id))
 
     def _terminal(self, update: Json, child: str) -> list[Json]:
         terminal_id = update["terminalId"]
         if terminal_id in self.own_terminals:
             return []
-        (self._terminals.get(terminal_id) or self._remember_terminal(terminal_id)).absorb(update)
+        terminal = self._terminals.get(terminal_id) or self._remember_terminal(terminal_id)
+        terminal.absorb(update)
+        if update["sessionUpdate"] != "terminal_update" and not self._pacing.is_due(terminal.key):
+            return []
         return [
             {"sessionUpdate": "tool_call_update", "toolCallId": call.id}
             | self._tool_fields({"content": call.update["content"]})

@@ -4,10 +4,11 @@ from codecs import BOM_UTF8
 from dataclasses import dataclass
 from typing import Any, Final
 
-from acp_host.codec import Json, dumps, loads
+from acp_host.codec import Json, dumps, holds_more_values, loads
 from acp_host.protocol.errors import INVALID_REQUEST, PARSE_ERROR, RpcError
 
 MAX_FRAME_BYTES: Final = 64 * 1024 * 1024
+MAX_FRAME_VALUES: Final = 1_000_000  # once parsed, a value of two bytes can take a hundred
 
 RequestId = int | str | None
 
@@ -44,6 +45,8 @@ Message = Request | Notification | Response | Malformed
 
 
 def parse(frame: bytes) -> Message:
+    if len(frame) > MAX_FRAME_VALUES and holds_more_values(frame, MAX_FRAME_VALUES):
+        return _invalid(None, f"The message is over the limit of {MAX_FRAME_VALUES} JSON values")
     try:
         message = loads(frame)
     except ValueError as error:

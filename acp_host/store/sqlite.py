@@ -4,10 +4,11 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final
+from weakref import WeakSet
 
 from sqlalchemy import Connection, Select, Table, column, create_engine, select, table, text
 from sqlalchemy.dialects.sqlite import insert
@@ -46,6 +47,21 @@ _UNINDEX = Statement(
 )
 _INDEX = Statement(text("INSERT INTO search (rowid, terms) VALUES (:key, :terms)"))
 _search = table("search", column("rowid"), column("search"))
+_opened: "WeakSet[Sqlite]" = WeakSet()
+
+
+def is_database_file(path: Path) -> bool:
+    """Whether a resolved path is, by any name, part of a database that this process has open.
+
+    Nothing but SQLite may open such a file: closing it would drop the process's locks on it.
+    """
+    for database in list(_opened):
+        own = [Path(f"{database.path}{end}") for end in ("", "-wal", "-shm", "-journal", "-hosts")]
+        for file in (*own, *own[-1].glob("*")):
+            with suppress(OSError):
+                if path.is_relative_to(file) or path.samefile(file):
+                    return True
+    return False
 
 
 class Sqlite(Database):
@@ -62,6 +78,8 @@ class Sqlite(Database):
         self._locks: dict[str, sqlite3.Connection] = {}
         self._data_version: int | None = None
         self._quiet_at = 0.0
+        self._frozen_as: tuple[int, bool] | None = None
+        _opened.add(self)
         self.engine = create_engine(
             "sqlite://",
             creator=self._connect,
@@ -77,6 +95,29 @@ class Sqlite(Database):
                 raise NoDatabaseError(self.name, f"There is no database at {self.path}")
             if self.path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
                 raise StoreError(f"{self.path}: file is not a database")
+            self._allow_for_permissions()
+
+    def _allow_for_permissions(self) -> None:
+        """Even a reader needs two files beside the database, which SQLite makes in its mode."""
+        if not os.access(self.path.parent, os.W_OK) and not Path(f"{self.path}-wal").exists():
+            self._frozen_as = self._stamp()  # they cannot be made, so it is read without locks
+        if os.access(self.path, os.W_OK):
+            for side in (f"{self.path}-wal", f"{self.path}-shm"):
+                if not os.access(side, os.W_OK):  # perhaps left from when it was read-only
+                    with suppress(OSError):
+                        os.chmod(side, self.path.stat().st_mode & 0o777)
+
+    def _stamp(self) -> tuple[int, bool]:
+        return self.path.stat().st_mtime_ns, Path(f"{self.path}-wal").exists()
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        with super().read() as conn:
+            yield conn
+            if self._frozen_as and self._frozen_as != self._stamp():
+                raise StoreError(
+                    f"{self.path} changed while it was open in a read-only folder; open it again"
+                )
 
     def _create_file(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -85,7 +126,7 @@ class Sqlite(Database):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
 
     def _connect(self) -> sqlite3.Connection:
-        uri = f"{self.path.as_uri()}?mode=rw"
+        uri = f"{self.path.as_uri()}?{'mode=ro&immutable=1' if self._frozen_as else 'mode=rw'}"
         conn = sqlite3.connect(uri, BUSY_TIMEOUT, uri=True, check_same_thread=False)
         try:
             conn.executescript(_PRAGMAS)
@@ -96,6 +137,7 @@ class Sqlite(Database):
 
     def close(self) -> None:
         super().close()
+        _opened.discard(self)
         for host_id in list(self._locks):
             self._locks.pop(host_id).close()
             self.discard_lock(host_id)
@@ -109,6 +151,8 @@ class Sqlite(Database):
         return {name for (name,) in execute(conn, "SELECT name FROM sqlite_master")}
 
     def prepare_to_migrate(self) -> None:
+        if self._frozen_as:
+            return
         deadline = time.monotonic() + BUSY_TIMEOUT
         with self.explained(), self.engine.connect() as conn:
             while True:
@@ -145,8 +189,8 @@ class Sqlite(Database):
             if terms:
                 _INDEX.run(conn, key=key, terms=" ".join(terms))
 
-    def matching(self, terms: Sequence[str]) -> Select[Any]:
-        query = " ".join(f'"{term}"' for term in terms)
+    def matching(self, terms: Sequence[str], prefixes: Collection[str] = ()) -> Select[Any]:
+        query = " ".join(f'"{term}"*' if term in prefixes else f'"{term}"' for term in terms)
         return select(_search.c.rowid.label("key")).where(_search.c.search.match(query))
 
     def notify(self, conn: Connection, sessions: Collection[int]) -> None:

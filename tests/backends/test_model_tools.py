@@ -12,7 +12,7 @@ from pydantic_ai.models.test import TestModel as CannedModel
 from acp_host import Turn
 from acp_host.backends.model import ModelBackend
 from acp_host.backends.model.content import identifier
-from acp_host.backends.model.redaction import Secrets
+from acp_host.backends.redaction import Redactor
 from tests.support.client import PERMISSION
 from tests.support.model_provider import Reply
 from tests.support.models import KEY, KIT, MODELS, TOKEN, error_of, unasked
@@ -133,10 +133,10 @@ def test_no_credential_is_stored_logged_or_shown(spawn, provider, http_kit, sqli
 
 
 def test_ordinary_settings_are_not_taken_for_credentials():
-    secrets = Secrets()
+    secrets = Redactor()
     plain = {"MODE": "production", "ROOT": "/home/me/a/long/path", "SITE": "https://a.example/b"}
     hidden = {"PASS": "hunter2", "X": "0123456789abcdef", "DB": "postgresql://me:p%40ssword@db/x"}
-    secrets.add_settings([*plain.items(), *hidden.items()])
+    secrets.add_credentials([*plain.items(), *hidden.items()])
     assert secrets.clean(plain) == plain
     assert secrets.clean("hunter2 0123456789abcdef p@ssword") == " ".join(["[hidden]"] * 3)
 

@@ -11,8 +11,8 @@ import anyio
 
 from acp_host.backends.agent.instance import Handshake, Instance
 from acp_host.backends.agent.link import Channel
-from acp_host.backends.agent.redaction import Redactor
 from acp_host.backends.agent.session import AgentSession
+from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
 from acp_host.host.backend import Backend
 from acp_host.host.peer import Peer

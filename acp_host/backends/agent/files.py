@@ -8,6 +8,7 @@ from typing import Final
 
 from acp_host.codec import Json
 from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NOT_FOUND, RpcError
+from acp_host.store.sqlite import is_database_file
 
 MAX_FILE_BYTES: Final = 32 * 1024 * 1024
 
@@ -15,6 +16,8 @@ MAX_FILE_BYTES: Final = 32 * 1024 * 1024
 def serve(method: str, params: Json, roots: Sequence[str]) -> Json:
     path = _inside(params.get("path"), roots)
     try:
+        if is_database_file(path):
+            raise RpcError(INVALID_PARAMS, f"{path} belongs to the host's own database")
         if path.exists() and not path.is_file():
             raise RpcError(INVALID_PARAMS, f"{path} is not a regular file")
         return _read(path, params) if method == "fs/read_text_file" else _write(path, params)

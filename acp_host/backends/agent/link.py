@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Final, Protocol
 
-from acp_host.backends.agent.redaction import Redactor
+from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
 from acp_host.host.peer import serving
 from acp_host.host.turn import EndedError

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
-from acp_host.backends.agent.redaction import Redactor
+from acp_host.backends.redaction import Redactor
 from acp_host.protocol.to_v1 import without_controls
 from acp_host.tasks import logger
 
-_KEEPER: Final = str(Path(__file__).with_name("keeper.py"))
+_KEEPER: Final = str(Path(__file__).parent.with_name("keeper.py"))
 _READ_SIZE: Final = 256 * 1024
 _LONGEST_LINE: Final = 64 * 1024
 _TAIL_LENGTH: Final = 2000

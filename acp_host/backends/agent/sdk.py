@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from acp_host.backends.agent.backend import AgentBackend
 from acp_host.backends.agent.link import Channel
-from acp_host.backends.agent.redaction import Redactor
+from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps, loads
 from acp_host.host.peer import Peer
 from acp_host.tasks import Signal

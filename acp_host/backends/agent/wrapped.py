@@ -13,7 +13,7 @@ from acp_host.backends.agent.backend import AgentBackend
 from acp_host.backends.agent.instance import Handshake, Instance
 from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.process import Process, locate
-from acp_host.backends.agent.redaction import Redactor
+from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps, loads
 from acp_host.host.peer import Peer
 from acp_host.locations import cache_directory

@@ -1,6 +1,6 @@
 """Any model as a backend, on pydantic-ai.
 
-pydantic-ai takes seconds to import. `backend`, `providers` and `redaction` therefore do without
+pydantic-ai takes seconds to import. `backend` and `providers` therefore do without
 it, and load the other modules in a thread once a session needs them.
 """
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from acp_host.backends.model.providers import Endpoint, parse_models
-from acp_host.backends.model.redaction import Secrets
+from acp_host.backends.redaction import Redactor
 from acp_host.backends.spec import SpecError
 from acp_host.codec import Json
 from acp_host.host.backend import Backend
@@ -129,10 +129,10 @@ class Resources:
     """One session's connections. Each is made when a turn first needs it."""
 
     def __init__(self, session: Session, stack: AsyncExitStack) -> None:
-        self.secrets = Secrets()
+        self.secrets = Redactor()
         for name, value in session.env.items():
             if name.endswith("API_KEY"):
-                self.secrets.add(value.strip())
+                self.secrets.add_key(value.strip())
         self.media_refused_until: dict[str, int] = {}  # a sequence number, by model
         self._session = session
         self._stack = stack

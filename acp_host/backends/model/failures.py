@@ -7,7 +7,7 @@ from typing import Final
 from pydantic_ai import exceptions as ai
 
 from acp_host.backends.model.providers import Endpoint
-from acp_host.backends.model.redaction import Secrets
+from acp_host.backends.redaction import Redactor
 from acp_host.protocol.errors import INTERNAL_ERROR, OVERLOADED, RpcError
 from acp_host.tasks import logger
 
@@ -49,7 +49,7 @@ def may_be_about_media(error: BaseException) -> bool:
 
 
 def explain(
-    error: BaseException, model: str, endpoint: Endpoint | None, secrets: Secrets
+    error: BaseException, model: str, endpoint: Endpoint | None, secrets: Redactor
 ) -> RpcError:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

@@ -16,11 +16,10 @@ from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai import Tool
 from pydantic_ai.exceptions import ToolFailed
 
-from acp_host.backends.agent import keeper
-from acp_host.backends.agent.redaction import Redactor
+from acp_host.backends import keeper
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
 from acp_host.backends.model.providers import is_loopback
-from acp_host.backends.model.redaction import Secrets
+from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
 from acp_host.host.turn import Session, Turn
@@ -44,14 +43,14 @@ async def close_all(servers: Iterable["McpServer"]) -> None:
 class McpServer:
     """Started at the first turn, kept for the session, and started again if it has died."""
 
-    def __init__(self, config: Json, session: Session, secrets: Secrets) -> None:
+    def __init__(self, config: Json, session: Session, secrets: Redactor) -> None:
         self.name = str(config.get("name"))
         self._config = config
         self._session = session
         self._secrets = secrets
         pairs = objects(config.get("headers" if "url" in config else "env"))
         self._settings = {str(pair.get("name")): str(pair.get("value")) for pair in pairs}
-        secrets.add_settings(self._settings.items())
+        secrets.add_credentials(self._settings.items())
         secrets.add_arguments([str(config.get("url", ""))])
         self._stderr = b""
         self._pipe: socket.socket | None = None

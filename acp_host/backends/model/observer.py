@@ -13,8 +13,8 @@ from pydantic_ai.usage import RunUsage
 
 from acp_host.backends.model import compaction, context
 from acp_host.backends.model.content import to_block
-from acp_host.backends.model.redaction import Secrets
 from acp_host.backends.model.tool_calls import REJECTED, ToolCalls
+from acp_host.backends.redaction import Redactor
 from acp_host.conversation.events import text_block
 from acp_host.host.turn import Turn
 from acp_host.store.journal import new_id
@@ -33,7 +33,7 @@ class NearlyFullError(Exception):
 
 
 class Observer(AbstractCapability[Any]):
-    def __init__(self, turn: Turn, calls: ToolCalls, secrets: Secrets, window: int | None) -> None:
+    def __init__(self, turn: Turn, calls: ToolCalls, secrets: Redactor, window: int | None) -> None:
         self.model: Model | None = None  # of the latest request
         self.just_compacted = False
         self.output_by_tool = False  # whether the latest response called an output tool
@@ -57,7 +57,7 @@ class Observer(AbstractCapability[Any]):
         for model in getattr(self.model, "models", [self.model]):  # fallbacks too
             client = getattr(model.provider, "client", None)
             for name in ("api_key", "auth_token"):
-                self._secrets.add(getattr(client, name, None))
+                self._secrets.add_key(getattr(client, name, None))
         if not self.just_compacted and (
             compaction.tokens_in(messages) > self.window * compaction.NEARLY_FULL
             # Where instructions, tools or the prompt take up the room, a summary frees none.

@@ -8,7 +8,7 @@ from pydantic_ai.messages import BaseToolCallPart, BaseToolReturnPart
 from pydantic_ai.tools import ToolDefinition
 
 from acp_host.backends.model.content import identifier, to_block
-from acp_host.backends.model.redaction import Secrets
+from acp_host.backends.redaction import Redactor
 from acp_host.host.turn import ToolCall, Turn
 from acp_host.store.journal import new_id
 
@@ -22,7 +22,7 @@ _OPTIONS: Final = (
 
 
 class ToolCalls:
-    def __init__(self, turn: Turn, trusted: Collection[str], secrets: Secrets) -> None:
+    def __init__(self, turn: Turn, trusted: Collection[str], secrets: Redactor) -> None:
         self._turn = turn
         self._trusted = trusted
         self._secrets = secrets

@@ -1,4 +1,4 @@
-"""Keeping what an agent was given in confidence out of the errors that are logged."""
+"""Keeping what agents, tools and providers were given in confidence out of what they send back."""
 
 import json
 import os.path
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Final
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from acp_host.codec import Json
 from acp_host.conversation.events import objects
@@ -14,10 +14,11 @@ from acp_host.conversation.events import objects
 _MASK: Final = "[hidden]"
 _SECRET_NAME: Final = re.compile("key|token|secret|pass|cred|auth|cookie", re.IGNORECASE)
 _PUBLIC_NAME: Final = re.compile("USER|LOGNAME|HOSTNAME|LANG|LANGUAGE|LC_.*|.*TERM|.*PATH")
-_IN_URL: Final = re.compile(r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]+=([^&#\s]{8,})")
+_IN_URL: Final = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]+=([^&#\s]{8,})")
 # A shorter value would hide ordinary words and numbers.
 _SHORTEST_SECRET: Final = 4
 _SHORTEST_VALUE: Final = 8
+_SHORTEST_UNNAMED: Final = 16
 
 
 class Redactor:
@@ -52,6 +53,21 @@ class Redactor:
             self.add_arguments(list(map(str, arguments)) if isinstance(arguments, list) else [])
             self._add_from_url(str(server.get("url")))
 
+    def add_credentials(self, settings: Iterable[tuple[str, str]]) -> None:
+        """Add only the variables or headers that could be credentials, by name or by length.
+
+        For text that a model acts on: a server given `MODE=production` may return that word.
+        """
+        for name, value in settings:
+            self.add_arguments([f"{name}={value}"])
+            if "://" not in value and not os.path.isabs(value):
+                self._add(value, _SHORTEST_UNNAMED)
+
+    def add_key(self, value: object) -> None:
+        # A short key is a placeholder for a local server, such as "none" or "ollama".
+        if isinstance(value, str):
+            self._add(value, _SHORTEST_VALUE)
+
     def clean(self, value: Any) -> Any:
         """A text or JSON value, with every secret in it masked."""
         if isinstance(value, dict):
@@ -68,6 +84,7 @@ class Redactor:
     def _add_from_url(self, text: str) -> None:
         for password, parameter in _IN_URL.findall(text):
             self._add(password or parameter)
+            self._add(unquote(password or parameter))
 
     def _add(self, value: str, shortest: int = _SHORTEST_SECRET) -> None:
         # Its parts too: the token of "Bearer TOKEN", or one line of a private key.
