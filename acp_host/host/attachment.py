@@ -41,6 +41,7 @@ class Attachment:
         self.mcp_servers: list[Json] = []  # in memory only: they hold secrets
         self.meta: Json | None = None
         self.prompts: dict[str, Call] = {}  # unanswered, by prompt ID
+        self.retries: list[str] = []  # the IDs of other requests' prompts that it waits for
         self.passed: set[str] = set()  # asks that this client will not answer
         self.children: set[str] = set()
         self.detached = False

@@ -165,7 +165,9 @@ class Cluster:
         sessions = [live for live in known if live.key and (keys is None or live.key in keys)]
         await self.look(*sessions)
         for live in sessions:
-            await live.take_over()
+            if self._host.sessions.get(live.id) is live:
+                async with self._host.using(live):
+                    await live.take_over()
         await self.save_presence()
 
     async def _adopt(self) -> None:

@@ -161,7 +161,7 @@ class Host:
         if session_id not in self.sessions:
             tip = await self.store.reading(lambda conn: load_tip(conn, session_id))
             self.sessions.setdefault(session_id, LiveSession(self, session_id, tip.key, tip.state))
-        async with self._using(self.sessions[session_id]) as live:
+        async with self.using(self.sessions[session_id]) as live:
             if live.creating or not caller.sees(live.state.owner):
                 raise UnknownSessionError(session_id)
             await self.cluster.look(live)
@@ -173,7 +173,7 @@ class Host:
     async def new_session(self) -> AsyncIterator[LiveSession]:
         live = LiveSession(self, new_session_id(), 0, State())
         self.sessions[live.id] = live
-        async with self._using(live):
+        async with self.using(live):
             yield live
 
     def release(self, live: LiveSession) -> None:
@@ -192,7 +192,8 @@ class Host:
             self.changed.notify()
 
     @asynccontextmanager
-    async def _using(self, live: LiveSession) -> AsyncIterator[LiveSession]:
+    async def using(self, live: LiveSession) -> AsyncIterator[LiveSession]:
+        """Keep a session in memory. Work on one that has left could be neither seen nor stopped."""
         live.users += 1
         try:
             yield live

@@ -121,6 +121,7 @@ class LiveSession:
     async def create(self, cwd: str, creator: "Attachment", settings: Json, values: Json) -> Json:
         """Make the session, and return what the backend adds to the response."""
         await self.host.cluster.join()
+        self._refuse_if_stopping()
         tip, caller = Tip(self.id, holder=self.host.id), creator.peer.caller
         runner = self._run(tip)
         runner.journal.add(created(cwd, caller.owner), caller.name)
@@ -213,8 +214,7 @@ class LiveSession:
                 await asyncio.wait([self._retiring])
             if self.runner:
                 return self.runner
-            if self.host.stopping:
-                raise RpcError(INTERNAL_ERROR, "The host is stopping")
+            self._refuse_if_stopping()
             tip, leftovers = await self.host.cluster.claim(self)
             if tip is None:
                 return None
@@ -223,6 +223,10 @@ class LiveSession:
             runner.recover(leftovers, self._outage)
             self.host.cluster.wake(self)
             return runner
+
+    def _refuse_if_stopping(self) -> None:
+        if self.host.stopping:
+            raise RpcError(INTERNAL_ERROR, "The host is stopping")
 
     def _run(self, tip: Tip) -> Runner:
         journal = self.host.store.journal(tip, self._publish)
@@ -237,7 +241,8 @@ class LiveSession:
             await runner.journal.flush()
 
     async def retire(self) -> None:
-        self.start_retiring()
+        async with self._claiming:  # a claim under way would leave a runner behind
+            self.start_retiring()
         if self._retiring:
             await asyncio.wait([self._retiring])
 
@@ -276,7 +281,6 @@ class LiveSession:
         """Record how the turn ended as soon as the database takes writes again."""
         report = asyncio.get_running_loop().call_later(_REPORT_OUTAGE_AFTER, self._report_outage)
         try:
-            await self.retire()
             while not self.host.stopping:
                 with suppress(StoreError, RpcError):
                     await self._recover()
@@ -326,7 +330,6 @@ class LiveSession:
         if not self.runner and not self._mending and ((wanted and self._is_orphaned) or unanswered):
             with suppress(RpcError):
                 await self._own()
-        self.host.release(self)
 
     async def _follow(self, head: int) -> None:
         async with self._following:

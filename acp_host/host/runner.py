@@ -61,8 +61,10 @@ class Runner:
         return self.journal.state
 
     async def settled(self) -> None:
-        """Wait out a close or delete, so that no command falls between its steps."""
+        """Wait out a close or delete, which no command may interrupt. Nothing follows a delete."""
         await self._changed.until(lambda: not self._winding_down)
+        if self.state.deleted_at is not None:
+            raise UnknownSessionError(self.live.id)
 
     # The queue.
 
@@ -110,7 +112,8 @@ class Runner:
 
     def _take(self, held: Event, sender_is_running: bool) -> None:
         prompt = held.update
-        stale = not sender_is_running and time() - held.at / 1000 > self._host.unattended
+        # One from the future is of unknown age: the clock has been set back.
+        stale = not sender_is_running and abs(time() - held.at / 1000) > self._host.unattended
         # An imported prompt has run, or may yet run, where it came from.
         if stale or held.seq <= self.journal.tip.imported:
             self.drop([prompt["promptId"]], "expired", None)
