@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Final
 
-from acp_host.codec import Json, dumps_text, loads
+from acp_host.codec import Json, dumps_text
+from acp_host.store.damage import stored_json
 
 MIN_BYTES: Final = 512
 _MAX_DEPTH: Final = 100  # bounds the work of reading any one row
@@ -57,7 +58,9 @@ class Version:
 
 
 def apply(base: str, difference: str) -> str:
-    return "".join(base[start : start + n] + literal for start, n, literal in loads(difference))
+    return "".join(
+        base[start : start + n] + literal for start, n, literal in stored_json(difference)
+    )
 
 
 def _shared(old: str, new: str, *, from_end: bool) -> int:

@@ -5,9 +5,10 @@ from typing import Any, Final
 
 from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select
 
-from acp_host.codec import Json, dumps_text, loads
+from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import MESSAGE_TYPES, Event, expand, plain_text, text_block
 from acp_host.conversation.fold import Entity, Key, key_of
+from acp_host.store.damage import stored_json
 from acp_host.store.log import PAGE_BYTES, LogReader
 from acp_host.store.statement import Statement
 from acp_host.store.tables import (
@@ -66,7 +67,7 @@ def entity_row(session: int, entity: Entity, is_open: bool) -> Json:
 def stored_entity(row: Any) -> Entity:
     """A row of `entities` as it is, without the chunks that an open one has yet to take in."""
     key, _, child, entity_type, entity_id, turn, last_seq, at, updated_at, _, _, body, text = row
-    fields = loads(body)
+    fields = stored_json(body)
     if text is not None and "content" not in fields:
         fields["content"] = [text_block(text)]
     seq = key & MAX_SEQ

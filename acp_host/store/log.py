@@ -5,10 +5,11 @@ from typing import Any, Final
 
 from sqlalchemy import Connection, bindparam, select
 
-from acp_host.codec import Json, loads
+from acp_host.codec import Json
 from acp_host.conversation.events import MESSAGE_CHUNKS, Entry, Event, Run, text_of
 from acp_host.conversation.fold import Key, is_chunk, key_of
 from acp_host.store import delta
+from acp_host.store.damage import stored_json
 from acp_host.store.database import MoreText
 from acp_host.store.errors import StoreError
 from acp_host.store.statement import Statement
@@ -116,7 +117,7 @@ class LogReader:
             seq = key & MAX_SEQ
             if body is not None:
                 run, raw = None, self._body(conn, seq, ref, body).encode()
-                entries.append(Event(seq, at, turn, message_id, actor, loads(raw), raw))
+                entries.append(Event(seq, at, turn, message_id, actor, stored_json(raw), raw))
                 size += len(raw)
             elif run is not None and run_like == (ref, at, seq - len(run.texts)):
                 run.texts.append(text)

@@ -5,18 +5,28 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Final, Literal
 
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, select, tuple_
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, select, tuple_
 
-from acp_host.codec import dumps_text, loads
+from acp_host.codec import dumps_text
 from acp_host.conversation.events import to_datetime
 from acp_host.conversation.state import State
 from acp_host.store import history, tables
 from acp_host.store.append import Tip
+from acp_host.store.damage import DamagedRowError, stored_json
 from acp_host.store.database import Database, Reindex
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.log import LogReader
 from acp_host.store.statement import Statement
-from acp_host.store.tables import MAX_SEQ, entities, events, position, sessions, states, turns
+from acp_host.store.tables import (
+    MAX_SEQ,
+    entities,
+    events,
+    position,
+    sessions,
+    states,
+    storable,
+    turns,
+)
 from acp_host.store.terms import searchable, terms
 
 PAGE_SIZE: Final = 100
@@ -53,7 +63,7 @@ class SessionInfo:
         return cls(
             row.session_id,
             row.cwd,
-            loads(row.directories or "[]"),
+            stored_json(row.directories or "[]"),
             row.title,
             row.owner,
             row.turns,
@@ -81,8 +91,24 @@ def load_tip(conn: Connection, session_id: str) -> Tip:
     last = LogReader(key, head - 1).page(conn, head)
     if body is None or not last:
         raise StoreError(f"Session {session_id} is damaged; run `acp-host verify`")
-    state = State(**loads(body) | {"head": head, "at": last[0].at, "updated_at": updated_at})
+    latest = {"head": head, "at": last[0].at, "updated_at": updated_at}
+    try:
+        state = State(**stored_json(body) | latest)
+    except TypeError as error:
+        raise DamagedRowError(error) from None
     return Tip(session_id, key, state, chain, epoch, holder, imported or 0)
+
+
+def id_spellings(typed: str) -> tuple[str, str]:
+    """What an ID that someone typed may be, in lower case: "sess_" can be left out."""
+    lowered = storable(typed).strip().lower()
+    return lowered, f"sess_{lowered}"
+
+
+def id_begins_with(typed: str) -> ColumnElement[bool]:
+    lowered = func.lower(sessions.c.session_id)
+    exact = sessions.c.session_id == storable(typed).strip()  # SQLite lowers only ASCII
+    return or_(exact, *(lowered.startswith(each, autoescape=True) for each in id_spellings(typed)))
 
 
 def list_page(
