@@ -1,0 +1,138 @@
+"""Hosts of each kind for the fault runner to kill, and clients that keep all they are sent."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+from websockets.exceptions import ConnectionClosed
+
+from acp_host.cli import main
+from tests.support.client import Client
+from tests.support.needs import ROOT
+from tests.support.processes import ACP_HOST, SCRIPTED, Offspring
+from tests.support.servers import WebSocketWire
+from tests.support.waiting import PATIENCE
+from tests.support.wires import ProcessWire, SocketWire
+
+KINDS = ("in-process", "background", "served")
+
+# Imports are most of a start, so the command is run in forks of a process that has done them.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(
+    [
+        __name__,
+        "acp_host.host.host",
+        "acp_host.store.postgres",
+        "acp_host.store.sqlite",
+        "acp_host.transports.server",
+        "tests.support.backends",
+        "psycopg",
+    ]
+)
+
+
+@contextlib.contextmanager
+def private_home():
+    """A folder that stands in for all of the user's. No process started within outlives it."""
+    with tempfile.TemporaryDirectory(prefix="acp-", dir="/tmp") as home:
+        for name in [name for name in os.environ if name.startswith(("ACP_HOST_", "XDG_"))]:
+            del os.environ[name]
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.update(HOME=home, XDG_RUNTIME_DIR=home, PYTHONPATH=str(ROOT))
+        offspring = Offspring(home)
+        try:
+            yield Path(home)
+        finally:
+            offspring.kill_stragglers(grace=0)
+
+
+class Witness(Client):
+    """Keeps updates unparsed, so as to read as fast as a host can send. It allows everything."""
+
+    def __init__(self, wire, cwd, version):
+        self.lines = []
+        super().__init__(wire, cwd)
+        self.initialize(version, {"_meta": {"acp_host/seq": True}})
+
+    def send(self, frame):
+        with contextlib.suppress(OSError, ValueError, ConnectionClosed):  # its host was killed
+            super().send(frame)
+
+    def _record(self, line):
+        self.lines.append(line)
+        if b'"agent_message_chunk"' not in line:
+            super()._record(line)
+        if b'"session/request_permission"' in line:
+            answer = [self.frames[-1], "allow_once"]
+            threading.Timer(random.uniform(0, 0.03), self.choose, answer).start()
+
+
+class Victim:
+    """A running host, with its `clients`."""
+
+    def __init__(self, kind, db, folder, token, version):
+        self.kind = kind
+        self._fork = None
+        options = ["--db", db, "--backend", SCRIPTED]
+        if kind == "background":
+            # A log of its own makes it a host of its own.
+            log = folder / f"{os.urandom(6).hex()}.log"
+            command = [*ACP_HOST, "stdio", *options, "--log-file", log]
+            self.clients = [Witness(ProcessWire(command, cwd=folder), folder, v) for v in (1, 2)]
+            self._pid = host_pid_of(self.clients[0])
+        elif kind == "served":
+            listen = ["--listen", "127.0.0.1:0", "--root", str(folder), "--no-viewer"]
+            self._output = self._start(["serve", *options, *listen], folder)
+            while not (line := self._output.receive()).startswith(b"Listening on"):
+                pass
+            url = line.split()[-1].decode()
+            self.clients = [Witness(WebSocketWire(url, token), folder, v) for v in (1, 2)]
+        else:
+            wire = self._start(["stdio", "--in-process", *options], folder)
+            self.clients = [Witness(wire, folder, version)]
+
+    def kill(self):
+        """SIGKILL. Its clients then read all that was on its way."""
+        os.kill(self._pid, signal.SIGKILL)
+        for client in self.clients:
+            client.wait_ended()
+            client.close()
+        if self.kind == "served":
+            self._output.close()
+        if self._fork:
+            self._fork.join(PATIENCE)
+            self._fork.close()
+
+    def _start(self, arguments, folder):
+        near, far = socket.socketpair()
+        with far:
+            self._fork = _FORKS.Process(target=_run, args=[arguments, far, folder], daemon=True)
+            self._fork.start()
+        self._pid = self._fork.pid
+        return SocketWire(near)
+
+
+def host_pid_of(client):
+    """Asks a session of its own, which then leaves no trace in what the client keeps."""
+    session = client.new_session()
+    client.start_prompt(session, ("pid",)).result()
+    client.request("session/close", {"sessionId": session})
+    lines, client.lines = client.lines, []
+    (said,) = (json.loads(line) for line in lines if b'"agent_message_chunk"' in line)
+    return int(said["params"]["update"]["content"]["text"])
+
+
+def _run(arguments, link, folder):
+    os.dup2(link.fileno(), 0)
+    os.dup2(link.fileno(), 1)
+    with open(folder / "forks.log", "ab") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    main(arguments)
