@@ -9,9 +9,9 @@ from sqlalchemy import Connection
 from acp_host.codec import Json, dumps
 from acp_host.conversation.events import Entry, Event, Fact, Run
 from acp_host.store import history
-from acp_host.store.append import Batch, Tip, append
+from acp_host.store.append import Batch, Tip, append, settle
 from acp_host.store.database import Database
-from acp_host.store.errors import ConflictError
+from acp_host.store.errors import ConflictError, UnknownSessionError
 from acp_host.store.log import PAGE_BYTES, PAGE_ROWS, LogReader
 from acp_host.store.sessions import load_tip
 from acp_host.store.tables import turns
@@ -54,6 +54,8 @@ def fork(
     A copy, so that the fork outlives a purge of its source. Raises ValueError for a bad cursor.
     """
     source = load_tip(conn, source_id)
+    if source.state.deleted_at is not None:
+        raise UnknownSessionError(source_id)
     state, until = source.state, source.state.head
     first_left_out = state.turns if state.in_turn else None
     if cursor_id is not None:
@@ -92,3 +94,4 @@ def fork(
         for seq, update in enumerate(closing, until + 1)
     ]
     write_entries(database, conn, tip, events)
+    settle(database, conn, tip)

@@ -20,11 +20,13 @@ async def endless(turn):
 class Pause:
     """Holds the next call of an async method, once it has done its work."""
 
-    def __init__(self, target, name):
+    def __init__(self, target, name, when=lambda *_: True):
         self.reached, self.over = asyncio.Event(), asyncio.Event()
         original = getattr(target, name)
 
         async def paused(*arguments):
+            if not when(*arguments):
+                return await original(*arguments)
             setattr(target, name, original)
             result = await original(*arguments)
             self.reached.set()
@@ -64,6 +66,19 @@ async def test_a_prompt_that_a_delete_overtakes_does_not_run(db, monkeypatch):
         with pytest.raises(RpcError):
             await prompting
     assert kinds(db)[-1] == "_host/deleted"
+
+
+async def test_a_fork_that_a_delete_overtakes_is_refused(db):
+    async with Host(endless, db) as host, connect(host) as one, connect(host) as other:
+        session = await one.new_session()
+        async with Host(endless, db) as second, connect(second) as forker:
+            look = Pause(second.cluster, "look", when=lambda *sessions: sessions)
+            fork = asyncio.create_task(forker.request("session/fork", sessionId=session, cwd="/"))
+            await look.reached.wait()
+            await other.request("session/delete", sessionId=session)
+            look.over.set()
+            with pytest.raises(RpcError, match="no session"):
+                await fork
 
 
 async def test_a_session_that_is_claimed_as_the_host_stops_is_given_up(db):
