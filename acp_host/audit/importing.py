@@ -16,6 +16,7 @@ from acp_host.audit.sweep import sweep
 from acp_host.audit.worker import Worker, session_row
 from acp_host.codec import Json
 from acp_host.conversation.events import (
+    FACT_PREFIX,
     GENESIS,
     Entry,
     Event,
@@ -26,7 +27,9 @@ from acp_host.conversation.events import (
 )
 from acp_host.conversation.fold import checked_id, key_of
 from acp_host.conversation.state import State
-from acp_host.store.append import Tip, write_rows
+from acp_host.protocol.errors import RpcError
+from acp_host.protocol.requests import MAX_KEY_LENGTH, SystemPrompt
+from acp_host.store.append import Tip, settle, write_rows
 from acp_host.store.copy import batches, write_entries
 from acp_host.store.database import Database
 from acp_host.store.errors import ConflictError, StoreError
@@ -46,9 +49,10 @@ _FACT_FIELDS: Final[dict[str, dict[str, type]]] = {
     Fact.CREATED: {"cwd": str},
     Fact.HELD: {"promptId": str, "prompt": list, "host": str},
     Fact.INSERTED: {"promptId": str},
-    Fact.DROPPED: {"promptId": str},
+    Fact.DROPPED: {"promptId": str, "reason": str},
     Fact.ASKED: {"askId": str, "method": str, "params": dict},
     Fact.ANSWERED: {"askId": str, "result": object},
+    Fact.NOTE: {"value": object},
     Fact.CHILD: {"sessionId": str, "update": dict},
 }
 
@@ -131,13 +135,35 @@ def _check_meaning(event: Event, state: State) -> None:
     if event.kind == Fact.CREATED:
         created(fact["cwd"], records.optional_id(fact, "owner"))
         records.optional_id(fact, "forkedFrom")
+    elif event.kind == Fact.SETTINGS:
+        _check_settings(fact)
+    elif event.kind in (Fact.HELD, Fact.INSERTED):
+        key = fact.get("key")
+        if key is not None and not (isinstance(key, str) and len(key) <= MAX_KEY_LENGTH):
+            raise ValueError(f'{event.kind} has no valid "key"')
     elif event.kind == Fact.CHILD:
-        checked_id(fact["update"].get("sessionUpdate"), "sessionUpdate")
+        inner = checked_id(fact["update"].get("sessionUpdate"), "sessionUpdate")
+        if inner.startswith(FACT_PREFIX):
+            raise ValueError(f"a subagent cannot have a {inner} update")
     if event.turn not in (None, state.turns) and (
         event.turn != state.turns + 1 or event.message_id is None
     ):
         raise ValueError(f"turn {event.turn} cannot begin here, after turn {state.turns}")
     key_of(event)
+
+
+def _check_settings(fact: Json) -> None:
+    records.optional_id(fact, "backend")
+    if not isinstance(fact.get("chosen", {}), dict):
+        raise ValueError(f'{Fact.SETTINGS} has no valid "chosen"')
+    directories = fact.get("additionalDirectories") or []
+    if not isinstance(directories, list) or not all(isinstance(d, str) for d in directories):
+        raise ValueError(f'{Fact.SETTINGS} has no valid "additionalDirectories"')
+    if fact.get("systemPrompt") is not None:
+        try:
+            SystemPrompt.read(fact["systemPrompt"])
+        except RpcError:
+            raise ValueError(f'{Fact.SETTINGS} has no valid "systemPrompt"') from None
 
 
 def _in_runs(events: Iterable[Event]) -> Iterator[Entry]:
@@ -210,6 +236,7 @@ def _write_at_once(
             worker.fence(conn, known)
         tip = load_tip(conn, head.session_id) if known else Tip(head.session_id)
         write_entries(worker.database, conn, tip, entries)
+        settle(worker.database, conn, tip)
         conn.execute(update(sessions).where(sessions.c.key == tip.key), _lease(tip))
 
 
@@ -235,6 +262,7 @@ def _write_in_stages(
             worker.detach(conn, known.key)
         if tip.chain != head.chain:
             raise ConflictError(f"The log of session {head.session_id} here is damaged")
+        settle(worker.database, conn, tip)
         publish = worker.database.insert(sessions).on_conflict_do_nothing()
         if not conn.scalar(publish.returning(sessions.c.key), _row(tip) | {"key": tip.key}):
             raise ConflictError(f"Session {head.session_id} was created meanwhile")

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import IO, Any, Final, NamedTuple
 
 from acp_host.audit.worker import Progress, unwatched
-from acp_host.codec import Json, dumps, loads
+from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_within, loads
 from acp_host.conversation.events import Event, rfc3339, to_datetime
 from acp_host.conversation.fold import checked_id
 from acp_host.store.errors import StoreError
@@ -21,7 +21,9 @@ from acp_host.store.tables import MAX_SEQ
 FORMAT: Final = 1
 MAX_LINE: Final = 256 * 1024 * 1024
 _CHECK_BYTES: Final = 4
+_DEEPEST: Final = MAX_DEPTH + 20  # an update, inside all that a host may put around it
 _EPOCH: Final = to_datetime(0)
+_LATEST: Final = timedelta(days=365 * 8000)  # early enough to show in any time zone
 _time_text = lru_cache(1)(rfc3339)
 
 
@@ -81,7 +83,7 @@ def read_event(record: Json) -> Event:
         optional_id(record, "messageId"),
         optional_id(record, "actor"),
         update,
-        dumps(update),
+        dumps_within(update, _DEEPEST),
     )
 
 
@@ -94,6 +96,8 @@ def read_time(record: Json, name: str) -> int:
         since_epoch = datetime.fromisoformat(record[name].upper()) - _EPOCH
     except (KeyError, AttributeError, TypeError, ValueError):
         raise ValueError(f'"{name}" must be a time such as 2026-01-31T09:30:00.000Z') from None
+    if not timedelta() <= since_epoch <= _LATEST:
+        raise ValueError(f'"{name}" is before 1970, or too far in the future')
     return since_epoch // timedelta(milliseconds=1)
 
 

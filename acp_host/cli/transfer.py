@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
+from acp_host.audit.wording import visible
 from acp_host.cli import terminal
 from acp_host.cli.files import JSON_LINES, OUTPUT, replacing
 from acp_host.cli.options import db_option, option
@@ -74,7 +75,7 @@ def _document(database: "Database", prefix: str | None, form: str) -> Generator[
 
     with database.read() as conn:
         for piece in render(conn, resolve(conn, prefix or "")):
-            yield terminal.safe(piece).encode()
+            yield visible(piece).encode()
 
 
 @click.command("import")

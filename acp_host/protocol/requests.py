@@ -11,6 +11,7 @@ from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 
 MAX_PATH_BYTES = 2048
 MAX_TITLE_LENGTH = 1000
+MAX_KEY_LENGTH = 255
 
 _BLOCK_FIELDS = {
     "text": ("text",),
@@ -158,7 +159,7 @@ class ListSessions(Params):
 
 class Prompt(SessionParams):
     prompt: Annotated[Blocks, Field(min_length=1)]
-    idempotency_key: Annotated[str, Field(min_length=1, max_length=255)] | None = None
+    idempotency_key: Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH)] | None = None
 
 
 class SetConfigOption(ConfigValue):
