@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
+from acp_host.audit import wording
 from acp_host.audit.transcript import Act, Ask
 from acp_host.codec import Json
 from acp_host.conversation import asks
@@ -22,16 +23,6 @@ _SPEAKERS: Final = {
     "agent_message": "Agent",
     "agent_thought": "Thought",
     "session_message": "Message between sessions",
-}
-_OUTCOMES: Final = {
-    "allow_once": ("allowed", "Allowed once"),
-    "allow_always": ("allowed", "Allowed always"),
-    "reject_once": ("rejected", "Rejected once"),
-    "reject_always": ("rejected", "Rejected always"),
-    "accept": ("allowed", "Answered"),
-    "decline": ("rejected", "Declined"),
-    "cancelled": ("cancelled", "Not answered"),
-    None: ("waiting", "Waiting for an answer"),
 }
 
 
@@ -65,17 +56,19 @@ class Card:
 
 def card_of(item: Entity | Ask | Act) -> Card:
     if isinstance(item, Act):
-        return Card("act", item.seq, item.at, item.label, actor=item.actor)
+        return Card(
+            "act", item.seq, item.at, item.label, parts=_blocks(item.prompt), actor=item.actor
+        )
     if isinstance(item, Ask):
         return _ask(item)
-    update = item.update
-    label, title, status, parts = _DESCRIBE.get(item.type, _unknown)(update)
+    is_notice = item.is_notice and item.type == "agent_message"
+    label, title, status, parts = _DESCRIBE.get(item.type, _unknown)(item.update)
     finished = item.type == "tool_call" and status in FINAL_STATUSES
     return Card(
-        "notice" if item.is_notice and item.type == "agent_message" else item.type,
+        "notice" if is_notice else item.type,
         item.seq,
         item.at,
-        "Host" if item.is_notice and item.type == "agent_message" else label,
+        "Host" if is_notice else label,
         title,
         status,
         parts,
@@ -206,7 +199,7 @@ def _ask(ask: Ask) -> Card:
     parts += _lines(ask.option or {}, name="Chosen") + _data("Form", params.get("requestedSchema"))
     if ask.answer and isinstance(result := ask.answer.update["result"], dict):
         parts += _data("Answer", result.get("content"))
-    status, verdict = _OUTCOMES.get(ask.outcome, ("answered", f"Answered ({ask.outcome})"))
+    status, verdict = wording.verdict(ask.outcome)
     return Card(
         "ask",
         ask.seq,

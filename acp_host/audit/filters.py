@@ -4,14 +4,12 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import lru_cache, partial
-from itertools import chain, islice
 from typing import Any, Final
 
-from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select, true, union
+from sqlalchemy import Connection, and_, exists, func, or_, select, true, union
 
 from acp_host.audit import transcript
-from acp_host.audit.search import Hit, search
+from acp_host.audit.search import Condition, Hit, milliseconds, search
 from acp_host.audit.transcript import Ask, Item, TurnEnd, TurnInfo, TurnStart
 from acp_host.codec import well_formed
 from acp_host.conversation.events import Entry
@@ -21,11 +19,7 @@ from acp_host.store.log import LogReader
 from acp_host.store.sessions import Archived, SessionInfo, list_page
 from acp_host.store.tables import MAX_SEQ, entities, permissions, sessions, storable, turns
 
-Condition = ColumnElement[bool]
-
 _PAGE: Final = 500
-_TURNS_AT_ONCE: Final = 200
-_SEARCHED_APART: Final = 100  # sessions; with more, one search of everything is quicker
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +36,8 @@ class Filter:
     def keeps(self, turn: TurnInfo | None, at: int, actor: str | None, *ids: str | None) -> bool:
         """Whether something in a session matches, given the turn that it belongs to."""
         return (
-            (self.since is None or at >= _millis(self.since))
-            and (self.until is None or at < _millis(self.until))
+            (self.since is None or at >= milliseconds(self.since))
+            and (self.until is None or at < milliseconds(self.until))
             and (self.turns is None or (turn is not None and turn.turn in self.turns))
             and (self.actor is None or self.actor in (actor, turn and turn.actor))
             and (self.message_id is None or self.message_id in (*ids, turn and turn.message_id))
@@ -55,7 +49,7 @@ class Filter:
         )
 
 
-class Turns:
+class _Turns:
     """Looks up one session's turns, cheaply if they are asked for in order."""
 
     def __init__(self, conn: Connection, session: int) -> None:
@@ -104,7 +98,7 @@ def find_entries(
     entries = LogReader(session, max(after, first)).entries(conn, min(until, last))
     if wanted == Filter(wanted.cwd):
         return entries
-    known = Turns(conn, session)
+    known = _Turns(conn, session)
 
     def matches(entry: Entry) -> bool:
         key = key_of(entry)
@@ -125,43 +119,31 @@ def find_text(
     limit: int,
 ) -> list[Hit]:
     """Like `search`, with every filter."""
-    find = partial(
-        search, database, conn, text, deleted=deleted, since=wanted.since, until=wanted.until
+    return search(
+        database,
+        conn,
+        text,
+        session_id=session_id,
+        deleted=deleted,
+        limit=limit,
+        since=wanted.since,
+        until=wanted.until,
+        of_session=list(_session_conditions(replace(wanted, since=None, until=None))),
+        of_entity=list(_entity_conditions(wanted)),
     )
-    untimed = replace(wanted, since=None, until=None)
-    if untimed == Filter():
-        return find(session_id=session_id, limit=limit)
-    query = select(sessions.c.session_id, sessions.c.key).where(*_session_conditions(untimed))
-    if session_id is not None:
-        query = query.where(sessions.c.session_id == session_id)
-    keys = dict(conn.execute(query.order_by(sessions.c.key.desc())).all())
 
-    @lru_cache(maxsize=4)
-    def turn_page(session: str, page: int) -> dict[int, TurnInfo]:
-        infos = transcript.turn_infos(conn, keys[session], MAX_SEQ, page * _TURNS_AT_ONCE)
-        return {info.turn: info for info in islice(infos, _TURNS_AT_ONCE)}
 
-    def turn_of(session: str, number: int | None) -> TurnInfo | None:
-        if number is None or untimed == Filter(wanted.cwd):
-            return None
-        return turn_page(session, number // _TURNS_AT_ONCE).get(number)
-
-    def matches(hit: Hit) -> bool:
-        return hit.session_id in keys and untimed.keeps(
-            turn_of(hit.session_id, hit.turn), 0, None, hit.id
-        )
-
-    def matching(scope: str | None) -> Iterator[Hit]:
-        asked, seen = limit, set()
-        while True:
-            hits = find(session_id=scope, limit=asked)
-            yield from (h for h in hits if (h.session_id, h.seq) not in seen and matches(h))
-            if len(hits) < asked:
-                return
-            asked, seen = asked * 8, {(hit.session_id, hit.seq) for hit in hits}
-
-    scopes: Iterable[str | None] = keys if len(keys) <= _SEARCHED_APART else [None]
-    return list(islice(chain.from_iterable(map(matching, scopes)), limit))
+def _entity_conditions(wanted: Filter) -> Iterator[Condition]:
+    its_turn = exists().where(
+        turns.c.session == entities.c.session, turns.c.turn == entities.c.turn
+    )
+    if wanted.turns is not None:
+        yield entities.c.turn.between(wanted.turns.start, wanted.turns.stop - 1)
+    if wanted.actor is not None:
+        yield its_turn.where(turns.c.actor == _stored(wanted.actor))
+    if wanted.message_id is not None:
+        given = _stored(wanted.message_id)
+        yield or_(entities.c.id == given, its_turn.where(turns.c.message_id == given))
 
 
 def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
@@ -177,10 +159,10 @@ def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
         else:
             if isinstance(item, Entity):
                 actor, item_id = None, item.id
+            elif isinstance(item, Ask):
+                actor, item_id = item.decided_by, _tool_call_id(item)
             else:
-                actor, item_id = item.decided_by if isinstance(item, Ask) else item.actor, None
-                if isinstance(item, Ask):
-                    item_id = _tool_call_id(item)
+                actor, item_id = item.actor, None
             turn = start.info if start and start.info.turn == item.turn else None
             if wanted.keeps(turn, item.at, actor, item_id):
                 if start and turn and not begun:
@@ -239,9 +221,9 @@ def _session_conditions(wanted: Filter) -> Iterator[Condition]:
         if wanted.actor is not None:
             conditions.append(actor == _stored(wanted.actor))
         if wanted.since is not None:
-            conditions.append(last >= _millis(wanted.since))
+            conditions.append(last >= milliseconds(wanted.since))
         if wanted.until is not None:
-            conditions.append(first < _millis(wanted.until))
+            conditions.append(first < milliseconds(wanted.until))
         if wanted.turns is not None:
             conditions.append(turn.between(wanted.turns.start, wanted.turns.stop - 1))
         return and_(true(), *conditions)
@@ -272,7 +254,3 @@ def _prefixes(directory: str) -> set[str]:
 
 def _stored(text: str) -> str:
     return storable(well_formed(text))
-
-
-def _millis(moment: datetime) -> int:
-    return round(moment.timestamp() * 1000)

@@ -2,13 +2,13 @@
 
 from typing import Final
 
-from sqlalchemy import ColumnElement, Connection, func, or_, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from acp_host.codec import well_formed
 from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.store.sessions import id_begins_with, id_spellings
 from acp_host.store.tables import sessions, storable
 
-_MINTED: Final = "sess_"
 _SHOWN: Final = 5
 
 
@@ -25,15 +25,12 @@ def resolve(conn: Connection, prefix: str) -> str:
     "sess_" may be left out, and letter case matters only between IDs that differ in nothing else.
     """
     given = storable(well_formed(prefix))
-    typed = given.strip().lower()
-    lowered = func.lower(sessions.c.session_id)
-    spellings = (given.strip(), typed, _MINTED + typed)
     for condition in (
         sessions.c.session_id == given,
-        or_(*(lowered == spelling for spelling in spellings)),
-        or_(*(lowered.startswith(spelling, autoescape=True) for spelling in spellings)),
+        func.lower(sessions.c.session_id).in_(id_spellings(given)),
+        id_begins_with(given),
     ):
-        found = _matching(conn, condition) if typed else []
+        found = _matching(conn, condition) if given.strip() else []
         if len(found) > 1:
             raise AmbiguousSessionError(given, sorted(found))
         if found:

@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from sqlalchemy import Connection
 
-from acp_host.audit import wording
 from acp_host.audit.cards import Card, Part, card_of
 from acp_host.audit.transcript import TurnEnd, TurnInfo, TurnStart, turn_infos, walk
-from acp_host.audit.wording import duration, moment, visible
+from acp_host.audit.usage import usage_phrases
+from acp_host.audit.wording import duration, ending, moment, visible
 from acp_host.store.sessions import load_tip
 
 MAX_PARSED: Final = 200_000  # characters; longer text is shown as it is
@@ -60,20 +60,19 @@ def render(conn: Connection, session_id: str) -> Iterator[str]:
 
 def _ending(conn: Connection, session: int, turn: TurnInfo) -> str:
     took = "" if turn.ended_at is None else f" after {duration(turn.ended_at - turn.started_at)}"
-    phrases = [turn.error or "", *wording.usage(conn, session, turn)]
+    phrases = [turn.error or "", *usage_phrases(conn, session, turn)]
     rest = "".join(f" · {_inline(phrase)}" for phrase in phrases if phrase)
-    return f"\n**{_inline(wording.ending(turn))}**{took}{rest}\n"
+    return f"\n**{_inline(ending(turn.stop_reason, turn.last_seq is not None))}**{took}{rest}\n"
 
 
 def _card(card: Card) -> Iterator[str]:
     heading = card.label + (f": {card.title}" if card.title else "")
+    by = f" by {_inline(card.actor)}" if card.actor else ""
     if card.type == "act":
-        by = f" by {_inline(card.actor)}" if card.actor else ""
         yield f"\n**{_inline(heading)}**{by} at {moment(card.at)}.\n"
-        return
-    yield f"\n### {_inline(heading + (f' (subagent {card.child})' if card.child else ''))}\n"
+    else:
+        yield f"\n### {_inline(heading + (f' (subagent {card.child})' if card.child else ''))}\n"
     if outcome := card.verdict or card.status.replace("_", " ").capitalize():
-        by = f" by {_inline(card.actor)}" if card.actor else ""
         took = "" if card.took is None else f" after {duration(card.took)}"
         yield f"\n**{_inline(outcome)}**{by}{took}\n"
     in_list = False

@@ -2,12 +2,13 @@
 
 Every word, and every "quoted phrase", must occur. Letter case and width are ignored, and any
 punctuation inside a word stands for any other: `foo.bar()` finds `foo.bar(1)` and `foo_bar`.
+A word outside quotes may be only the beginning of one: `refund` finds `refunds`.
 """
 
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import Final
+from typing import Final, NamedTuple
 
 from acp_host.store.terms import WORD, normalized, terms, unspaced
 
@@ -15,26 +16,37 @@ Span = tuple[int, int]
 
 _PHRASE: Final = re.compile(r'["“]([^"“”]+)["”]|(\S+)')
 _INDEXED_TERMS: Final = 8  # more would narrow the candidates very little
+_SHORTEST_PREFIX: Final = 3  # a shorter one stands for too much of the index
 _BEFORE: Final = 50
 _SNIPPET_LENGTH: Final = 180
 
 
+class _Phrase(NamedTuple):
+    pattern: re.Pattern[str]
+    prefix: str  # its last word, if that may go on in the text
+
+
 class Query:
     def __init__(self, text: str) -> None:
-        phrases = [(quoted or bare).strip() for quoted, bare in _PHRASE.findall(normalized(text))]
-        self._patterns = [_pattern(phrase) for phrase in dict.fromkeys(phrases) if phrase]
+        typed = dict.fromkeys(_PHRASE.findall(normalized(text)))
+        self._phrases = [
+            _Phrase(_pattern(phrase), _prefix(bare))
+            for quoted, bare in typed
+            if (phrase := (quoted or bare).strip())
+        ]
+        self.prefixes = {term for phrase in self._phrases for term in terms(phrase.prefix)}
         # Longer terms tend to be rarer. There are none in a query of symbols alone.
         self.terms = sorted(terms(text), key=lambda term: (-len(term), term))[:_INDEXED_TERMS]
 
     def __bool__(self) -> bool:
-        return bool(self._patterns)
+        return bool(self._phrases)
 
     def snippet(self, text: str) -> tuple[str, list[Span]] | None:
         """One line of a text and the matches in it, or None if the text does not match."""
         folded = normalized(text)
         firsts = []
-        for pattern in self._patterns:
-            if (first := next(_occurrences(pattern, folded), None)) is None:
+        for phrase in self._phrases:
+            if (first := next(_occurrences(phrase, folded), None)) is None:
                 return None
             firsts.append(first)
         start, end = _original(text, min(firsts))
@@ -45,7 +57,7 @@ class Query:
 
     def _spans(self, line: str) -> list[Span]:
         folded = normalized(line)
-        found = (span for pattern in self._patterns for span in _occurrences(pattern, folded))
+        found = (span for phrase in self._phrases for span in _occurrences(phrase, folded))
         spans: list[Span] = []
         for start, end in sorted(_original(line, span) for span in found):
             if spans and start <= spans[-1][1]:
@@ -60,10 +72,16 @@ def _pattern(phrase: str) -> re.Pattern[str]:
     return re.compile(r"[\W_]+".join(words) if words else re.escape(phrase))
 
 
-def _occurrences(pattern: re.Pattern[str], folded: str) -> Iterator[Span]:
+def _prefix(bare: str) -> str:
+    last = "".join(WORD.findall(unspaced().split(bare)[-1])[-1:])
+    return last if len(last) >= _SHORTEST_PREFIX and bare.endswith(last) else ""
+
+
+def _occurrences(phrase: _Phrase, folded: str) -> Iterator[Span]:
     position = 0
-    while match := pattern.search(folded, position):
-        if _splits_word(folded, match.start()) or _splits_word(folded, match.end()):
+    while match := phrase.pattern.search(folded, position):
+        cut_short = not phrase.prefix and _splits_word(folded, match.end())
+        if cut_short or _splits_word(folded, match.start()):
             position = match.start() + 1
         else:
             position = match.end()

@@ -1,13 +1,13 @@
 """Search over prompts, answers, thoughts and tool calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from heapq import merge
-from itertools import groupby, islice
+from itertools import groupby, islice, product
 from typing import Any, Final
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, literal_column, select
+from sqlalchemy import CTE, ColumnElement, Connection, Row, Select, func, literal_column, select
 
 from acp_host.audit.query import Query, Span
 from acp_host.codec import well_formed
@@ -17,10 +17,14 @@ from acp_host.store.database import Database
 from acp_host.store.tables import IS_OPEN, MAX_SEQ, entities, position, sessions, storable
 from acp_host.store.terms import searchable
 
+Condition = ColumnElement[bool]
+
 _SEARCHED: Final = entities.c.type.in_([*sorted(MESSAGE_TYPES), "tool_call"])
 _FIRST_PAGE: Final = 64
 _LARGEST_PAGE: Final = 65536
 _ROWS_AT_ONCE: Final = 32
+_FEW_MATCHES: Final = (50, 5000)
+_RECENT_ROWS: Final = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +55,13 @@ def search(
     limit: int = 20,
     since: datetime | None = None,
     until: datetime | None = None,
+    of_session: Sequence[Condition] = (),
+    of_entity: Sequence[Condition] = (),
 ) -> list[Hit]:
     """Matches in the newest session first, and the latest first within a session.
 
     `deleted` includes deleted sessions. `since` is inclusive and `until` is not.
+    `of_session` and `of_entity` are further conditions on those two tables.
     """
     query = Query(well_formed(text))
     if not query:
@@ -63,40 +70,82 @@ def search(
     visible = [c == storable(well_formed(v)) for c, v in wanted.items() if v is not None]
     if not deleted:
         visible.append(sessions.c.deleted_at.is_(None))
-
-    # The index lacks the latest chunks of an open entity, and any symbol.
-    indexed = database.matching(query.terms) if query.terms else select(entities.c.key)
-    if session_id is not None:
-        session = conn.scalar(select(sessions.c.key).where(*visible)) or 0
-        whole_session = position(session, 0), position(session, MAX_SEQ)
-        indexed = indexed.where(indexed.selected_columns.key.between(*whole_session))
-    still_open = select(entities.c.key).where(IS_OPEN, _seen(entities.c.key, visible))
-    keys = merge(
-        _newest_first(conn, indexed, visible),
-        sorted(conn.scalars(still_open), reverse=True),
-        reverse=True,
-    )
-    conditions: list[ColumnElement[bool]] = [_SEARCHED]
+    conditions = list(of_entity)
     if since is not None:
-        conditions.append(entities.c.at >= round(since.timestamp() * 1000))
+        conditions.append(entities.c.at >= milliseconds(since))
     if until is not None:
-        conditions.append(entities.c.at < round(until.timestamp() * 1000))
-    hits = (hit for row in _rows(conn, keys, conditions) if (hit := _hit(conn, query, row)))
+        conditions.append(entities.c.at < milliseconds(until))
+
+    parts = _candidates(database, conn, query)
+    chosen = None
+    if session_id is not None or of_session:
+        chosen = select(sessions.c.key).where(*visible, *of_session)
+        span = _span(conn, chosen)
+        parts = [part.where(part.selected_columns.key.between(*span)) for part in parts]
+
+    def kept(key: ColumnElement[int]) -> list[Condition]:
+        session = key.op(">>")(literal_column("32"))
+        seen = _has_row(sessions.c.key, session, visible) if chosen is None else session.in_(chosen)
+        return [seen, _has_row(entities.c.key, key, conditions)] if conditions else [seen]
+
+    indexed = (key for part in parts for key in _newest_first(conn, part, kept))
+    # The index lacks the latest chunks of an open entity.
+    opened = select(entities.c.key).where(IS_OPEN).subquery()
+    still_open = sorted(conn.scalars(select(opened).where(*kept(opened.c.key))), reverse=True)
+    rows = _rows(conn, merge(indexed, still_open, reverse=True))
+    hits = (hit for row in rows if (hit := _hit(conn, query, row)))
     return list(islice(hits, max(limit, 0)))
 
 
-def _seen(key: ColumnElement[int], visible: list[ColumnElement[bool]]) -> ColumnElement[bool]:
-    # Not EXISTS, for which PostgreSQL may read every session.
-    its_session = sessions.c.key == key.op(">>")(literal_column("32"))
-    return select(sessions.c.key).where(its_session, *visible).scalar_subquery().is_not(None)
+def milliseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000)
+
+
+def _candidates(database: Database, conn: Connection, query: Query) -> list[Select[Any]]:
+    """Queries for the keys that may match. Each one's keys are older than those before it."""
+    if not query.terms:  # the index has no symbols
+        return [select(entities.c.key)]
+    if conn.dialect.name == "sqlite":
+        return [database.matching(query.terms, query.prefixes)]
+    # PostgreSQL's index has no order, so it reads every match of the first term. Begin with a
+    # rare one or, failing that, with the latest rows, which often have matches enough.
+    for few, term in product(_FEW_MATCHES, query.terms):
+        matches = _gathered(database.matching([term], query.prefixes))
+        if conn.scalar(select(matches).offset(few).limit(1)) is None:
+            rare_first = sorted(query.terms, key=lambda other: other != term)
+            return [database.matching(rare_first, query.prefixes)]
+    latest = select(entities.c.key).order_by(entities.c.key.desc())
+    edge = conn.scalar(latest.offset(_RECENT_ROWS).limit(1)) or 0
+    every = database.matching(query.terms, query.prefixes)
+    key = every.selected_columns.key
+    return [every.where(key > edge), every.where(key <= edge)]
+
+
+def _span(conn: Connection, chosen: Select[Any]) -> tuple[int, int]:
+    """The keys from the start of the first chosen session to the end of the last."""
+    key = chosen.subquery().c.key
+    first, last = conn.execute(select(func.min(key), func.max(key))).one()
+    return position(first or 0, 0), position(last or 0, MAX_SEQ)
+
+
+def _has_row(
+    primary_key: ColumnElement[int], value: ColumnElement[int], conditions: list[Condition]
+) -> Condition:
+    # Not EXISTS, for which PostgreSQL may read the whole table.
+    row = select(primary_key).where(primary_key == value, *conditions)
+    return row.scalar_subquery().is_not(None)
+
+
+def _gathered(candidates: Select[Any]) -> CTE:
+    # Without the fence, PostgreSQL walks the whole table in the hope of an early match.
+    return candidates.cte().prefix_with("MATERIALIZED", dialect="postgresql")
 
 
 def _newest_first(
-    conn: Connection, candidates: Select[Any], visible: list[ColumnElement[bool]]
+    conn: Connection, candidates: Select[Any], kept: Callable[[ColumnElement[int]], list[Condition]]
 ) -> Iterator[int]:
-    # Without the fence, PostgreSQL walks the whole table backwards in the hope of an early match.
-    found = candidates.cte("found").prefix_with("MATERIALIZED", dialect="postgresql")
-    ordered = select(found.c.key).where(_seen(found.c.key, visible)).order_by(found.c.key.desc())
+    found = _gathered(candidates)
+    ordered = select(found.c.key).where(*kept(found.c.key)).order_by(found.c.key.desc())
     page, size = ordered, _FIRST_PAGE
     while True:
         keys = conn.scalars(page.limit(size)).all()
@@ -106,12 +155,10 @@ def _newest_first(
         page, size = ordered.where(found.c.key < keys[-1]), min(size * 8, _LARGEST_PAGE)
 
 
-def _rows(
-    conn: Connection, keys: Iterator[int], conditions: list[ColumnElement[bool]]
-) -> Iterator[Row[Any]]:
+def _rows(conn: Connection, keys: Iterator[int]) -> Iterator[Row[Any]]:
     distinct = (key for key, _ in groupby(keys))
     while some := list(islice(distinct, _ROWS_AT_ONCE)):
-        rows = select(entities).where(entities.c.key.in_(some), *conditions)
+        rows = select(entities).where(entities.c.key.in_(some), _SEARCHED)
         yield from conn.execute(rows.order_by(entities.c.key.desc())).all()
 
 

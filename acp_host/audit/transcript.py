@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from acp_host.codec import Json
 from acp_host.conversation import asks
-from acp_host.conversation.events import Event, Fact, expand
+from acp_host.conversation.events import Event, Fact, expand, objects
 from acp_host.conversation.fold import Entity, fold
 from acp_host.store import history
 from acp_host.store.log import LogReader
@@ -122,6 +122,7 @@ class Act:
     at: int
     actor: str | None
     label: str
+    prompt: list[Json] | None = None  # the content of one that was dropped
 
 
 Item = TurnStart | Entity | Ask | Act | TurnEnd
@@ -224,7 +225,22 @@ def facts(conn: Connection, session: int, seq: int, after: int, until: int) -> I
             yield Ask(event.seq, event.turn, event.at, fact["method"], fact["params"], answer)
         else:
             reason = f" ({fact['reason']})" if "reason" in fact else ""
-            yield Act(event.seq, event.turn, event.at, event.actor, _ACTS[event.kind] + reason)
+            label = _ACTS[event.kind] + reason
+            prompt = _held_prompt(conn, session, event) if event.kind == Fact.DROPPED else None
+            yield Act(event.seq, event.turn, event.at, event.actor, label, prompt)
+
+
+def _held_prompt(conn: Connection, session: int, dropped: Event) -> list[Json] | None:
+    earlier = events.c.key.between(position(session, 0), position(session, dropped.seq))
+    same_prompt = events.c.message_id == dropped.message_id, events.c.kind == Fact.HELD
+    key = conn.scalar(select(events.c.key).where(earlier, *same_prompt))
+    return None if key is None else objects(_event_at(conn, key).update.get("prompt"))
+
+
+def _event_at(conn: Connection, key: int) -> Event:
+    seq = key & MAX_SEQ
+    (event,) = expand(LogReader(key >> 32, seq - 1).page(conn, seq))
+    return event
 
 
 def _of_kind(
@@ -236,6 +252,6 @@ def _of_kind(
         keys = conn.scalars(_OF_KIND, {**span, "kinds": kinds, "page": page}).all()
         for key in keys:
             after = key & MAX_SEQ
-            yield from expand(LogReader(session, after - 1).page(conn, after))
+            yield _event_at(conn, key)
         if len(keys) < page:
             return

@@ -1,19 +1,13 @@
-"""How the viewer and the exports word stored text, times and usage."""
+"""How the terminal, the viewer and the exports word stored text, times and outcomes."""
 
 import re
-from collections.abc import Iterator
 from typing import Final
 
-from sqlalchemy import Connection, bindparam, select
-
-from acp_host.audit.transcript import TurnInfo
 from acp_host.conversation.events import to_datetime
-from acp_host.store.tables import turns
 
-# Controls, and the characters that make text read in another order than it runs.
-_UNSEEN: Final = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]"
-)
+# DEL, C1, line separators and the controls that reorder text. JSON leaves these unescaped.
+CONTROLS_BEYOND_C0: Final = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
+_UNSEEN: Final = re.compile(f"[\x00-\x08\x0b-\x1f{CONTROLS_BEYOND_C0}\ud800-\udfff]")
 _ENDINGS: Final = {
     None: "Ended",
     "end_turn": "Finished",
@@ -23,13 +17,16 @@ _ENDINGS: Final = {
     "cancelled": "Cancelled",
     "error": "Failed",
 }
-_EARLIER_COST = (
-    select(turns.c.total_cost, turns.c.currency)
-    .where(turns.c.session == bindparam("session"), turns.c.turn < bindparam("turn"))
-    .where(turns.c.total_cost.is_not(None))
-    .order_by(turns.c.turn.desc())
-    .limit(1)
-)
+_OUTCOMES: Final = {
+    "allow_once": ("allowed", "Allowed once"),
+    "allow_always": ("allowed", "Allowed always"),
+    "reject_once": ("rejected", "Rejected once"),
+    "reject_always": ("rejected", "Rejected always"),
+    "accept": ("allowed", "Answered"),
+    "decline": ("rejected", "Declined"),
+    "cancelled": ("cancelled", "Not answered"),
+    None: ("waiting", "Waiting for an answer"),
+}
 
 
 def visible(text: str) -> str:
@@ -54,23 +51,10 @@ def money(amount: float, currency: str | None) -> str:
     return f"{amount:,.{2 if abs(amount) >= 1 else 4}f} {currency or ''}".rstrip()
 
 
-def ending(turn: TurnInfo) -> str:
-    if turn.last_seq is None:
-        return "Not ended yet"
-    return _ENDINGS.get(turn.stop_reason, f"Stopped ({turn.stop_reason})")
+def ending(stop_reason: str | None, ended: bool = True) -> str:
+    return _ENDINGS.get(stop_reason, f"Stopped ({stop_reason})") if ended else "Not ended yet"
 
 
-def usage(conn: Connection, session: int, turn: TurnInfo) -> Iterator[str]:
-    """What a turn used, in a few phrases."""
-    if turn.input_tokens is not None:
-        yield f"{turn.input_tokens:,} tokens in"
-    if turn.output_tokens is not None:
-        yield f"{turn.output_tokens:,} tokens out"
-    if turn.context_used is not None and turn.context_size:
-        yield f"context {turn.context_used / turn.context_size:.0%} of {turn.context_size:,}"
-    if (cost := turn.total_cost) is not None:
-        # Agents report a running total, which starts again when they do.
-        earlier = conn.execute(_EARLIER_COST, {"session": session, "turn": turn.turn}).first()
-        if earlier and earlier.currency == turn.currency and earlier.total_cost <= cost:
-            cost -= earlier.total_cost
-        yield money(cost, turn.currency)
+def verdict(outcome: str | None) -> tuple[str, str]:
+    """The status of a permission request or a question, and the words for it."""
+    return _OUTCOMES.get(outcome, ("answered", f"Answered ({outcome})"))

@@ -42,9 +42,9 @@ class _Commands(click.Group):
             super().invoke(ctx)
             sys.stdout.flush()  # while click can still keep quiet about a closed pipe
         except StoreError as error:
-            from acp_host.cli.terminal import safe
+            from acp_host.audit.wording import visible
 
-            raise click.ClickException(safe(str(error))) from None
+            raise click.ClickException(visible(str(error))) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -3,17 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
+from acp_host.audit.wording import ending
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
 
-_STOPS: Final = {
-    "end_turn": ("Finished", "dim"),
-    "cancelled": ("Cancelled", "yellow"),
-    "max_tokens": ("Stopped at the token limit", "yellow"),
-    "max_turn_requests": ("Stopped at the limit of model requests", "yellow"),
-    "refusal": ("The agent refused", "yellow"),
-    "error": ("Failed", "red"),
-}
+_STOP_STYLES: Final = {None: "dim", "end_turn": "dim", "error": "red"}
 
 
 class Detail(NamedTuple):
@@ -87,10 +81,5 @@ def diff_style(line: str) -> str:
 
 def stop(reason: str | None, error: str | None) -> tuple[str, str]:
     """How a turn ended, and the style for saying so."""
-    words, style = _STOPS.get(reason or "end_turn", (f"Stopped: {reason}", "yellow"))
-    return f"{words}: {error}" if error else words, style
-
-
-def duration(milliseconds: int) -> str:
-    minutes, seconds = divmod(round(milliseconds / 1000), 60)
-    return f"{minutes} min {seconds} s" if minutes else f"{milliseconds / 1000:.1f} s"
+    words = ending(reason)
+    return f"{words}: {error}" if error else words, _STOP_STYLES.get(reason, "yellow")

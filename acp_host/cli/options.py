@@ -18,7 +18,7 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
 
 
 def db_option(command: F) -> F:
-    what = "A SQLite file or a postgresql:// URL. The default is in your data directory."
+    what = "A SQLite file or a postgresql:// URL. `acp-host status` prints the default."
     return option("--db", metavar="PATH_OR_URL", help=what)(command)
 
 
@@ -68,13 +68,14 @@ def make_host(
 
     from acp_host.backends.spec import SpecError, load_backend
     from acp_host.host.host import Host
+    from acp_host.host.mistakes import DeclarationError
 
     if backend and agent_command:
         raise click.UsageError("Give either --backend or an agent's command, not both")
     logging.basicConfig(format="%(asctime)s %(name)s %(levelname)s %(message)s")
     try:
         host = Host(load_backend(backend or "echo", agent_command), db, **settings)
-    except SpecError as error:
+    except (SpecError, DeclarationError) as error:
         raise click.UsageError(str(error)) from None
     gc.freeze()  # so that no collection stalls a stream to look through every module
     return host

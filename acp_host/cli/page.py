@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Final
 
-from acp_host.cli.terminal import safe, safe_line
+from acp_host.audit.wording import visible
+from acp_host.cli.terminal import safe_line
 
 PROSE: Final = "prose"  # a style that colours Markdown, and keeps all its characters
 
@@ -57,7 +58,7 @@ class Page:
         if self._held_return:
             text = "\r" + text
         self._held_return = text.endswith("\r")  # its "\n" may be in the next chunk
-        *whole, rest = safe(text.removesuffix("\r")).split("\n")
+        *whole, rest = visible(text.removesuffix("\r")).split("\n")
         for part in whole:
             self._blank = not part and not self._in_line
             self._add(part, style, margin)

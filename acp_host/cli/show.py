@@ -40,17 +40,17 @@ def show(
     if follow and at is not None:
         raise click.UsageError("Give either --follow or --at, not both")
 
-    from acp_host.cli import showing
+    from acp_host.cli import show_formats as formats
 
     with reading(db) as (database, conn):
-        subject = showing.Subject.find(conn, prefix, wanted, at)
-        output: showing.Output
+        subject = formats.Subject.find(conn, prefix, wanted, at)
+        output: formats.Output
         if raw or (as_json and follow):
-            output = showing.EventLines(subject)
+            output = formats.EventLines(subject)
         else:
-            output = showing.JsonDocument(subject) if as_json else showing.Transcript(subject)
+            output = formats.JsonDocument(subject) if as_json else formats.Transcript(subject)
         output.print_history()
         if follow:
             with suppress(KeyboardInterrupt):
-                showing.follow(database, subject, output)
+                formats.follow(database, subject, output)
         output.finish()

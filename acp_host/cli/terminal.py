@@ -7,29 +7,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Final
 
+from acp_host.audit.wording import CONTROLS_BEYOND_C0, visible
 from acp_host.codec import dumps
 
 if TYPE_CHECKING:
     from acp_host.store.database import Database
 
-# DEL, C1, line separators and the controls that reorder text. JSON leaves these unescaped.
-_BEYOND_C0: Final = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
-_UNSAFE_IN_JSON: Final = re.compile(f"[{_BEYOND_C0}]")
-_UNSAFE: Final = re.compile(f"[\x00-\x08\x0b-\x1f{_BEYOND_C0}\ud800-\udfff]")
+_UNSAFE_IN_JSON: Final = re.compile(f"[{CONTROLS_BEYOND_C0}]")
 _PROGRESS_DELAY: Final = 0.5
 
 
-def safe(text: str) -> str:
-    r"""Text with every control but newline and tab spelled out, as in `\x1b`.
-
-    The result is plain text: give it to rich as a `Text`, never as a string, which is markup.
-    """
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
-
-
 def safe_line(text: object) -> str:
-    """Like `safe`, on one line: for titles, names and table cells."""
-    return safe(re.sub(r"[\t\r\n]+", " ", str(text)))
+    """Like `visible`, on one line: for titles, names and table cells."""
+    return visible(re.sub(r"[\t\r\n]+", " ", str(text)))
 
 
 def safe_json(data: bytes) -> bytes:

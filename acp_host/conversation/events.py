@@ -33,6 +33,7 @@ class Fact:
 
 # Marks an agent message in which the host itself speaks to the user.
 NOTICE_META: Final = "acp_host/notice"
+ID_PREFIX_META: Final = "acp_host/idPrefix"  # narrows a `session/list`
 
 MESSAGE_CHUNKS: Final = {
     "user_message_chunk": "user_message",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import Json, dumps_within
 from acp_host.conversation.config import mode_option
+from acp_host.conversation.events import ID_PREFIX_META
 from acp_host.host import opening, trust
 from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
@@ -46,10 +47,13 @@ def _attachment(connection: "Connection", session_id: str) -> Attachment:
 
 async def _list(connection: "Connection", call: Call) -> Json:
     request, caller = requests.ListSessions.read(call.params), connection.peer.caller
+    prefix = (request.meta or {}).get(ID_PREFIX_META)
+    named = [sessions.id_begins_with(prefix)] if isinstance(prefix, str) else []
     with errors.as_invalid_params():
         page = await connection.host.store.reading(
             lambda conn: sessions.list_page(
                 conn,
+                *named,
                 cwd=request.cwd and os.path.normpath(request.cwd),
                 owner=caller.name if caller.role == "user" else None,
                 archived=request.archived or "exclude",
@@ -92,6 +96,7 @@ async def _prompt(connection: "Connection", call: Call) -> Json | None:
     if accepted["promptId"] != prompt_id:
         assert key
         call.prompt_id = accepted["promptId"]
+        attachment.retries.append(accepted["promptId"])
         connection.apart(call, _share_outcome(attachment, accepted["promptId"], key))
     return None
 
@@ -100,10 +105,17 @@ async def _share_outcome(attachment: Attachment, prompt_id: str, key: str) -> Js
     """Answer a retry as the first attempt is answered."""
     live = attachment.live
     await live.changed.until(lambda: prompt_id not in live.state.held or attachment.detached)
+    attachment.retries.remove(prompt_id)
+    if prompt_id in live.state.held and not live.purged:
+        raise _left_held()
     inserted = await live.host.store.reading(lambda c: sessions.prompt_with_key(c, live.key, key))
     if inserted != prompt_id:
         raise RpcError(errors.CANCELLED, "The prompt was cancelled before it ran")
     return {"messageId": prompt_id}
+
+
+def _left_held() -> RpcError:
+    return RpcError(errors.INTERNAL_ERROR, "The prompt could not be withdrawn, and may still run")
 
 
 async def withdraw(connection: "Connection", call: Call) -> None:
@@ -170,8 +182,12 @@ async def _close(connection: "Connection", call: Call) -> Json:
             if not connection.peer.caller.read_only:
                 if await attachment.leave():
                     await attachment.submit("close")
-                elif attachment.prompts:
-                    await attachment.submit("withdraw", prompts=[*attachment.prompts])
+                elif waiting := [*attachment.prompts, *attachment.retries]:
+                    await attachment.submit("withdraw", prompts=waiting)
+        except Exception:
+            for prompt in attachment.prompts.values():
+                prompt.fail(_left_held())
+            raise
         finally:
             attachment.detach()
     return {}

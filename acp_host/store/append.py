@@ -79,6 +79,13 @@ def write_rows(database: Database, conn: Connection, tip: Tip, entries: list[Ent
     _write(database, conn, {batch: _chains(batch)})
 
 
+def settle(database: Database, conn: Connection, tip: Tip) -> None:
+    """Index the messages that a log ends in the middle of, or every search would read them."""
+    changes = Changes()
+    tip.projector.settle(conn, tip.key, changes)
+    changes.write(database, conn)
+
+
 def _write(database: Database, conn: Connection, chains: dict[Batch, list[bytes]]) -> None:
     rows: list[Json] = []
     more_text: list[MoreText] = []

@@ -163,8 +163,11 @@ class Database(ABC):
     def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None: ...
 
     @abstractmethod
-    def matching(self, terms: Sequence[str]) -> Select[Any]:
-        """Selects, as `key`, the entities that the full-text index lists under every term."""
+    def matching(self, terms: Sequence[str], prefixes: Collection[str] = ()) -> Select[Any]:
+        """Selects, as `key`, the entities that the full-text index lists under every term.
+
+        A term that is among `prefixes` stands for any that begins with it.
+        """
 
     @abstractmethod
     def notify(self, conn: Connection, sessions: Collection[int]) -> None:

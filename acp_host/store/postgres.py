@@ -7,7 +7,18 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, Final
 
-from sqlalchemy import Connection, Select, Table, cast, column, create_engine, event, select, text
+from sqlalchemy import (
+    Connection,
+    Select,
+    Table,
+    cast,
+    column,
+    create_engine,
+    event,
+    func,
+    select,
+    text,
+)
 from sqlalchemy import table as table_clause
 from sqlalchemy.dialects.postgresql import TSQUERY, insert
 from sqlalchemy.exc import ArgumentError
@@ -157,15 +168,16 @@ class Postgres(Database):
         ]
         _INDEX.run_many(conn, rows)
 
-    def matching(self, terms: Sequence[str]) -> Select[Any]:
-        # One look-up a term, because a long text's terms are spread over several rows.
-        first, *others = (
-            select(_search.c.entity.label("key")).where(
-                _search.c.terms.bool_op("@@")(cast(f"'{term}'", TSQUERY))
-            )
-            for term in terms
-        )
-        return first.where(*(_search.c.entity.in_(o.correlate(None)) for o in others))
+    def matching(self, terms: Sequence[str], prefixes: Collection[str] = ()) -> Select[Any]:
+        queries = [f"'{term}':*" if term in prefixes else f"'{term}'" for term in terms]
+        first, *others = (cast(query, TSQUERY) for query in queries)
+        found = select(_search.c.entity.label("key")).where(_search.c.terms.bool_op("@@")(first))
+        # The rest are checked match by match. A long text's terms are spread over several rows.
+        for query in others:
+            row = _search.alias()
+            has_term = select(func.bool_or(row.c.terms.bool_op("@@")(query)))
+            found = found.where(has_term.where(row.c.entity == _search.c.entity).scalar_subquery())
+        return found
 
     def notify(self, conn: Connection, sessions: Collection[int]) -> None:
         named = map(str, sessions) if len(sessions) <= _MAX_NOTIFIED else ()

@@ -120,6 +120,17 @@ class Projector:
         if not only_chunks:
             self._write_state(session, changes)
 
+    @property
+    def has_open(self) -> bool:
+        return bool(self._open)
+
+    def settle(self, conn: Connection, session: int, changes: Changes) -> None:
+        """Write out every open entity, for a log that may get no more events."""
+        if not self._resumed:
+            self._resume(conn, session)
+        self._settle_all()
+        self._write_entities(session, changes)
+
     def _resume(self, conn: Connection, session: int) -> None:
         for row in history.open_rows(conn, session):
             entity = history.stored_entity(row)
@@ -156,6 +167,10 @@ class Projector:
         slot.settled_before, slot.before_chunks = True, None
         self._open.pop(key, None)
         self._due[key] = slot
+
+    def _settle_all(self) -> None:
+        for key, slot in [*self._open.items()]:
+            self._settle(key, slot)
 
     def _write_entities(self, session: int, changes: Changes) -> None:
         for key, slot in self._due.items():
@@ -211,8 +226,7 @@ class Projector:
         )
         row = {"session": session, "turn": self.state.turns}
         changes.rows[_END_TURN].append(row | dict(zip(_TURN_END, values, strict=True)))
-        for key, slot in [*self._open.items()]:
-            self._settle(key, slot)
+        self._settle_all()
 
     def _record_permission(self, session: int, event: Event, changes: Changes) -> None:
         fact = event.update

@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import os
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, Final, Self, TypeVar
@@ -17,7 +18,7 @@ from acp_host.conversation.fold import Entity, checked_id
 from acp_host.conversation.state import State
 from acp_host.locations import default_database
 from acp_host.store import coordination, history, sessions, tables
-from acp_host.store.append import Tip
+from acp_host.store.append import Tip, settle
 from acp_host.store.database import Database, Location
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
 from acp_host.store.journal import Journal, checked, new_session_id
@@ -29,6 +30,7 @@ from acp_host.store.writer import Writer
 T = TypeVar("T")
 
 _OPEN_JOURNALS: Final = 1024
+_RETIRED_AT_ONCE: Final = 32
 _READERS: Final = 8
 _FOLLOW_TIMEOUT: Final = 1.0
 
@@ -62,11 +64,12 @@ class Store:
     async def __aexit__(self, *_: object) -> None:
         writing, self._writing = self._writing, None
         assert writing
-        self._journals.clear()
         self.writer.close()
         with anyio.CancelScope(shield=True):
             try:
                 await writing
+                while self._journals:
+                    await self._retire_oldest()
             finally:
                 await anyio.to_thread.run_sync(self.watcher.close)
                 await anyio.to_thread.run_sync(self.database.close)
@@ -84,7 +87,7 @@ class Store:
             await journal.flush()
         except ConflictError:
             raise ConflictError(f"There is already a session {session_id!r}") from None
-        self._keep(journal)
+        await self._keep(journal)
         return session_id
 
     async def append(
@@ -222,10 +225,26 @@ class Store:
         if self._writing is None:
             raise StoreError("The store is not open: use it in an `async with` block")
 
-    def _keep(self, journal: Journal) -> None:
+    async def _keep(self, journal: Journal) -> None:
         self._journals[journal.tip.session_id] = journal
         if len(self._journals) > _OPEN_JOURNALS:
-            del self._journals[next(iter(self._journals))]
+            await self._retire_oldest()
+
+    async def _retire_oldest(self) -> None:
+        oldest = [self._journals.pop(each) for each in [*islice(self._journals, _RETIRED_AT_ONCE)]]
+        if unsettled := [journal for journal in oldest if journal.tip.projector.has_open]:
+            with suppress(StoreError):  # an open message is still found, only more slowly
+                await anyio.to_thread.run_sync(self._settle, unsettled, limiter=self._write_thread)
+
+    def _settle(self, journals: builtins.list[Journal]) -> None:
+        """A new epoch makes any writer that remembers these messages as open read them afresh."""
+        row = tables.sessions.c
+        fence = tables.sessions.update().where(row.holder.is_(None)).values(epoch=row.epoch + 1)
+        with self.database.write() as conn:
+            for journal in journals:
+                as_we_left_it = row.key == journal.tip.key, row.head == journal.committed
+                if conn.execute(fence.where(*as_we_left_it)).rowcount:
+                    settle(self.database, conn, load_tip(conn, journal.tip.session_id))
 
     async def _append(
         self,
@@ -263,6 +282,8 @@ class Store:
                 await journal.flush()
             except ConflictError:
                 continue
+            if session_id not in self._journals:  # retired meanwhile, before these were written
+                await self._keep(journal)
             return head
 
     async def _reload(self, session_id: str) -> Journal:
@@ -273,7 +294,7 @@ class Store:
         usable = current and not current.failure and current.tip.epoch >= tip.epoch
         if current and usable and current.state.head >= tip.state.head:
             return current
-        self._keep(journal := self.journal(tip))
+        await self._keep(journal := self.journal(tip))
         return journal
 
     def _take_from_host(self, session_id: str, holder: str, conn: Connection) -> Tip:

@@ -13,6 +13,7 @@ from sqlalchemy import Connection
 from acp_host.audit import wording
 from acp_host.audit.cards import Card, card_of
 from acp_host.audit.transcript import Item, TurnEnd, TurnInfo, TurnStart, turn_infos
+from acp_host.audit.usage import usage_phrases
 from acp_host.conversation.events import rfc3339
 from acp_host.store.append import Tip
 from acp_host.viewer import text, timeline
@@ -95,7 +96,7 @@ class Renderer:
 
     def _turn_end(self, turn: TurnInfo) -> Markup:
         times = timeline.timeline(self._conn, self._tip, turn)
-        usage = list(wording.usage(self._conn, self._tip.key, turn))
+        usage = list(usage_phrases(self._conn, self._tip.key, turn))
         return Markup(self._macros.turn_end(turn, times, usage, self._linked_id))
 
 

@@ -127,6 +127,14 @@ def test_lists_are_newest_first_and_filtered_by_exact_directory(spawn, db, versi
         assert client.refused("session/list", {"cursor": cursor}) == -32602, cursor
 
 
+def test_a_list_can_be_narrowed_to_the_start_of_an_id(spawn, db):
+    client = spawn(db)
+    wanted, _ = client.new_session(), client.new_session()
+    for typed, expected in ((wanted, [wanted]), (wanted[5:17].upper(), [wanted]), ("%\0", [])):
+        rows = client.list_sessions(_meta={"acp_host/idPrefix": typed})
+        assert [row["sessionId"] for row in rows] == expected
+
+
 def test_a_title_comes_from_the_first_prompt_unless_one_is_given(spawn, db, version):
     client = spawn(db, version)
     automatic, by_backend, by_user = (client.new_session() for _ in range(3))

@@ -5,11 +5,22 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from acp_host import Store
+from acp_host.audit.filters import Filter, find_text
 from acp_host.audit.lookup import AmbiguousSessionError, resolve
+from acp_host.audit.query import Query
 from acp_host.audit.search import search
 from acp_host.store.errors import UnknownSessionError
-from tests.audit.logs import chunk, found, tool, turn, with_store, write
+from tests.audit.logs import chunk, found, problems, tool, turn, with_store, write
 from tests.support.databases import is_postgres, sql
+
+ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
+
+
+@pytest.fixture
+async def store(db):
+    async with Store(db) as store:
+        yield store
 
 
 def marked(hits):
@@ -39,7 +50,15 @@ def test_whatever_is_typed_is_a_query(db, database):
         "語": [["語"], ["語"]],
         "->": [["->"]],
         "x" * 60: [["x" * 60]],
-        "x" * 50: [],
+        "x" * 50: [["x" * 50]],
+        "x" * 61: [],
+        "oth": [["oth"]],
+        "stras src/app/mai": [],
+        "stras wid": [["Straß", "ＷＩＤ"]],
+        "src/app/mai": [["src/app/mai"]],
+        "src/ap/main": [],
+        '"oth"': [],
+        "ther": [],
         "fo": [],
         **{odd: [] for odd in ("", " ", '"', "*", "a:* & !b", "\0", "\ud83d", "\\", "%", "NEAR(")},
     }
@@ -66,17 +85,40 @@ def test_tool_calls_are_found_by_what_they_now_say(db):
     assert found(db, "draft") == []
 
 
-def test_a_message_is_found_once_while_it_streams(db):
-    write(db, "s", turn("Go", chunk("early ", messageId="m")))
-    write(db, "s", [chunk("hay", messageId="m")], [chunk("stack", messageId="m")], new=False)
-    assert marked(found(db, "early")) == [["early"]]
-    assert marked(found(db, "haystack")) == [["haystack"]]
+@pytest.mark.anyio
+async def test_a_message_is_found_once_while_it_streams(db):
+    later = [chunk("hay", messageId="m"), chunk("stack", messageId="m")]
+    async with Store(db) as store:
+        session = await store.create("/")
+        await store.append(session, *turn("Go", chunk("early ", messageId="m")))
+        for update in later:
+            await store.append(session, update)
+        assert sql(db, "SELECT id FROM entities WHERE open") == [("m",)]
+        assert marked(found(db, "early")) == [["early"]]
+        assert marked(found(db, "haystack")) == [["haystack"]]
 
 
-def test_filters_hold_for_settled_and_streaming_messages(db):
+@pytest.mark.anyio
+async def test_a_store_settles_the_messages_that_it_leaves_open(db, monkeypatch):
+    monkeypatch.setattr("acp_host.store.store._OPEN_JOURNALS", 2)
+    async with Store(db) as store:
+        sessions = [await store.create("/") for _ in range(5)]
+        for text in ("hay", "stack"):
+            await asyncio.gather(*(store.append(s, chunk(text, messageId="m")) for s in sessions))
+        for session in sessions:
+            await store.append(session, chunk("s", messageId="m"))
+        assert len(sql(db, "SELECT id FROM entities WHERE open")) <= 2
+    assert sql(db, "SELECT id FROM entities WHERE open") == []
+    assert len(found(db, '"haystacks"')) == 5
+    assert problems(db) == []
+
+
+@pytest.mark.anyio
+async def test_filters_hold_for_settled_and_streaming_messages(db, store):
     for name, owner, cwd in (("a", "ann", "/a"), ("b", "bob", "/b"), ("c", "ann", "/b")):
-        write(db, name, turn("word"), [chunk("word")], owner=owner, cwd=cwd)
-    with_store(db, lambda store: store.delete("c"))
+        await store.create(cwd, session_id=name, owner=owner)
+        await store.append(name, *turn("word"), chunk("word"))
+    await store.delete("c")
 
     def sessions(**filters):
         return "".join(hit.session_id for hit in found(db, "word", **filters))
@@ -102,22 +144,22 @@ def test_a_rare_word_costs_no_more_among_many_sessions(db, database):
     def work():
         """Steps of SQLite's machine, or rows that PostgreSQL read."""
         steps = []
-        read = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
         with database.read() as conn:
             if is_postgres(db):
-                before = conn.exec_driver_sql(read).scalar()
+                before = conn.exec_driver_sql(ROWS_READ).scalar()
             else:
                 conn.connection.set_progress_handler(lambda: steps.append(1), 1)
             for text in ("zyzzyva", "common zyzzyva"):
                 assert len(search(database, conn, text)) == 1
             if is_postgres(db):
-                return conn.exec_driver_sql(read).scalar() - before
+                return conn.exec_driver_sql(ROWS_READ).scalar() - before
             conn.connection.set_progress_handler(None, 1)
         return len(steps)
 
     async def fill(store):
         async def one():
-            await store.append(await store.create("/"), *turn("common words", chunk("more words")))
+            session = await store.create("/")
+            await store.append(session, *turn("common words", chunk("more words")), chunk("tail"))
 
         await asyncio.gather(*(one() for _ in range(1000)))
 
@@ -126,6 +168,23 @@ def test_a_rare_word_costs_no_more_among_many_sessions(db, database):
     if is_postgres(db):
         sql(db, "VACUUM ANALYZE")
     assert work() < alone + 500
+
+
+def test_a_common_word_is_searched_no_further_than_needed(db, database, monkeypatch):
+    monkeypatch.setattr("acp_host.audit.search._FEW_MATCHES", (50,))
+    monkeypatch.setattr("acp_host.audit.search._RECENT_ROWS", 50)
+    write(db, "s", [each for n in range(1000) for each in turn(f"common w{n % 200}")])
+    with database.read() as conn:
+        read = []
+        monkeypatch.setattr(Query, "snippet", lambda _, text: read.append(text) or (text, []))
+        hits = find_text(database, conn, "common", Filter(turns=range(2, 3)), limit=20)
+        assert ([hit.turn for hit in hits], read) == ([2], ["common w1"])
+    if is_postgres(db):
+        sql(db, "VACUUM ANALYZE")
+        with database.read() as conn:
+            before = conn.exec_driver_sql(ROWS_READ).scalar()
+            assert [hit.turn for hit in search(database, conn, "common", limit=2)] == [1000, 999]
+            assert conn.exec_driver_sql(ROWS_READ).scalar() - before < 500
 
 
 def test_a_unique_prefix_names_a_session(db, database):

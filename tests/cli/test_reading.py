@@ -119,7 +119,7 @@ def test_list_filters(log):
 
 
 def test_show_tells_who_decided_and_how_turns_ended(log):
-    text = re.sub(r"[-\d]{10} [:\d]{8}|\d+\.\d s", "T", log.text("show", "ALP"))
+    text = re.sub(r"[-\d]{10} [:\d]{8}|[\d.]+ m?s\b", "T", log.text("show", "ALP"))
     assert text.split("\n", 3)[3] == (
         "── Turn 1 · ann · T · p-one\n> ask one\n\n  answer one\n\n── Finished · T · event 5\n\n"
         "── Turn 2 · bob · T · p-two\n> ask two\n\n"
@@ -171,10 +171,7 @@ def test_show_as_it_stood(log):
     assert log.json("show", "gamma", "--at", 2)["deleted_at"] is None
 
 
-@pytest.mark.parametrize("apart", [100, 0], ids=["few sessions", "many sessions"])
-def test_search_filters(log, monkeypatch, apart):
-    monkeypatch.setattr("acp_host.audit.filters._SEARCHED_APART", apart)
-
+def test_search_filters(log):
     def found(*args):
         return [hit["id"] for hit in log.json("search", *args)]
 

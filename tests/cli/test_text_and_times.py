@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
+from acp_host.audit.wording import visible
 from acp_host.cli.page import PROSE, Page, Screen
 from acp_host.cli.render import Renderer
-from acp_host.cli.terminal import progress, safe, safe_json, safe_line
+from acp_host.cli.terminal import progress, safe_json, safe_line
 from acp_host.cli.times import parse_time
 from acp_host.codec import dumps
 from tests.support.waiting import eventually
@@ -28,7 +29,7 @@ def acts_on_a_terminal(character):
 
 def test_no_control_character_survives():
     everything = "".join(map(chr, range(0xD800)))
-    assert set(filter(acts_on_a_terminal, safe(everything))) == {"\n", "\t"}
+    assert set(filter(acts_on_a_terminal, visible(everything))) == {"\n", "\t"}
     assert not any(map(acts_on_a_terminal, safe_line(everything)))
     encoded = safe_json(dumps(everything)).decode()
     assert not any(map(acts_on_a_terminal, encoded))
@@ -37,8 +38,8 @@ def test_no_control_character_survives():
 
 def test_ordinary_text_is_left_alone():
     text = "[bold]日本語[/] עברית 👩‍💻\n\tdone"
-    assert safe(text) == text
-    assert safe("a\r\nb\x1b[2J") == "a\nb\\x1b[2J"
+    assert visible(text) == text
+    assert visible("a\r\nb\x1b[2J") == "a\nb\\x1b[2J"
 
 
 @pytest.fixture

@@ -37,7 +37,8 @@ class Log:
         """Returns the event's sequence number."""
         update = upgrade({"sessionUpdate": kind, **fields}, [])
         turn = self._turns if self._prompt_id else None
-        place = len(self.events) + 1, self.now, turn, fields.get("messageId", self._prompt_id)
+        message_id = fields.get("messageId") or fields.get("promptId") or self._prompt_id
+        place = len(self.events) + 1, self.now, turn, message_id
         self.events.append(Event(*place, actor, update, dumps(update)))
         return len(self.events)
 

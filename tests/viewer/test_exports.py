@@ -1,6 +1,8 @@
 """The Markdown and HTML exports, and the walk that they share."""
 
 import re
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -10,6 +12,7 @@ from markdown_it import MarkdownIt
 
 from acp_host.audit import markdown
 from acp_host.audit.transcript import Ask, TurnEnd, TurnStart, walk
+from acp_host.conversation.events import Fact
 from acp_host.store.database import Database
 from acp_host.store.errors import UnknownSessionError
 from acp_host.store.sessions import load_tip
@@ -133,3 +136,15 @@ def test_the_walk_shows_a_session_as_it_stood(db):
         assert (type(second[0]), type(second[-1])) == (TurnStart, TurnEnd)
         assert [item.outcome for item in second if isinstance(item, Ask)] == ["reject_once"]
         assert list(walk(conn, key, len(log.events), first_turn=3)) == []
+
+
+def test_a_dropped_prompt_is_shown_with_its_text(sqlite_db):
+    log = Log("s")
+    prompt = [{"type": "text", "text": "Never mind the tests"}]
+    log.add(Fact.HELD, "ann", promptId="p", prompt=prompt, host="0" * 24)
+    log.add(Fact.DROPPED, "bob", promptId="p", reason="cancelled")
+    log.save(sqlite_db)
+    for args in (["show"], ["export", "--format", "markdown"], ["export", "--format", "html"]):
+        command = [sys.executable, "-m", "acp_host", *args, "s", "--db", str(sqlite_db)]
+        text = subprocess.check_output(command, text=True)
+        assert "Never mind the tests" in text.partition("Prompt dropped (cancelled)")[2]

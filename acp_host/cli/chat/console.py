@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from acp_host.audit.wording import visible
 from acp_host.cli.page import Page, standard_page
 from acp_host.cli.render import Renderer
-from acp_host.cli.terminal import safe, safe_line
+from acp_host.cli.terminal import safe_line
 from acp_host.tasks import Signal
 from acp_host.transports.stdio import read_chunks
 
@@ -145,7 +146,7 @@ class LineConsole(Console):
     def say(self, text: str, style: str = "dim") -> None:
         self.page.end_line()
         self.refresh()
-        click.echo(safe(text).removesuffix("\n"), err=True)
+        click.echo(visible(text).removesuffix("\n"), err=True)
 
     def refresh(self) -> None:
         self.page.flush()

@@ -6,17 +6,19 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
 import click
 
+from acp_host.audit.wording import visible
 from acp_host.cli.chat import slash
 from acp_host.cli.chat.console import Console, LineConsole
 from acp_host.cli.chat.link import Link
 from acp_host.cli.chat.session import ChatSession
 from acp_host.cli.page import is_screen, paint
-from acp_host.cli.terminal import safe, safe_line
+from acp_host.cli.terminal import safe_line
 from acp_host.codec import Json
+from acp_host.conversation.events import ID_PREFIX_META
 from acp_host.protocol.errors import RpcError
 
 _SHOWN_CANDIDATES: Final = 5
@@ -89,7 +91,7 @@ class _Chat:
             if listening in done:
                 raise click.ClickException("The host has stopped")
         except RpcError as error:
-            raise click.ClickException(safe(error.message)) from None
+            raise click.ClickException(visible(error.message)) from None
         finally:
             self._say_way_back(unfinished and listening not in done)
         failed = session.failed or self._interrupted
@@ -137,7 +139,7 @@ class _Chat:
         if self._console.echoes:
             self._console.page.line((session_id, "cyan"), (f" · {cwd}", "dim"))
 
-    async def _sessions(self, **params: str) -> AsyncIterator[Json]:
+    async def _sessions(self, **params: Any) -> AsyncIterator[Json]:
         """Asked of the host, whose database may be on another machine."""
         while True:
             page = await self._link.request("session/list", params)
@@ -148,11 +150,11 @@ class _Chat:
             params["cursor"] = page["nextCursor"]
 
     async def _named(self, prefix: str) -> Json:
-        typed, found = prefix.strip().lower(), []
-        async for row in self._sessions(archived="include"):
-            if row["sessionId"] == prefix.strip():
+        typed, found = prefix.strip(), []
+        async for row in self._sessions(archived="include", _meta={ID_PREFIX_META: typed}):
+            if row["sessionId"] == typed:
                 return row
-            if typed and row["sessionId"].lower().startswith((typed, f"sess_{typed}")):
+            if typed:
                 found.append(row)
         if len(found) == 1:
             return found[0]
@@ -172,7 +174,7 @@ class _Chat:
                     f". The latest is in {row['cwd']}:\n  {self._plan.way_back(row['sessionId'])}"
                 )
                 break
-        raise click.ClickException(safe(why))
+        raise click.ClickException(visible(why))
 
     def _catch_signals(self) -> None:
         loop = asyncio.get_running_loop()
@@ -200,7 +202,7 @@ class _Chat:
         if text.startswith(("Usage:", "Error: ")):
             text = text.partition("Error: ")[2]
         failure = click.UsageError if status == click.UsageError.exit_code else click.ClickException
-        return failure(safe(text).strip())
+        return failure(visible(text).strip())
 
     def _say_way_back(self, unfinished: bool) -> None:
         if self._session.id:

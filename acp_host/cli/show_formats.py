@@ -17,6 +17,8 @@ from acp_host.audit import transcript
 from acp_host.audit.filters import Filter, find_entries, find_items, find_sessions
 from acp_host.audit.lookup import resolve
 from acp_host.audit.transcript import Act, Ask, Item, TurnEnd, TurnInfo, TurnStart
+from acp_host.audit.usage import usage_phrases
+from acp_host.audit.wording import duration, verdict
 from acp_host.cli import describe
 from acp_host.cli.listing import session_marks
 from acp_host.cli.page import standard_page
@@ -48,15 +50,7 @@ from acp_host.store.tables import sessions
 T = TypeVar("T", Item, Entry)
 
 _FOLLOW_TIMEOUT: Final = 0.5
-_OUTCOMES: Final = {
-    "allow_once": ("Allowed", "green"),
-    "allow_always": ("Always allowed", "green"),
-    "reject_once": ("Rejected", "red"),
-    "reject_always": ("Always rejected", "red"),
-    "accept": ("Answered", "green"),
-    "decline": ("Declined", "red"),
-    "cancelled": ("Dismissed", "yellow"),
-}
+_VERDICT_STYLES: Final = {"allowed": "green", "rejected": "red"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,6 +221,7 @@ class Transcript(Output):
         elif isinstance(item, Act):
             by = f" by {item.actor}" if item.actor else ""
             self._renderer.note(f"! {item.label}{by} at {_time(item.at)}", "yellow")
+            self._page.block(describe.content(item.prompt), "dim", "│ ")
         else:
             self._renderer.question(item.params)
             self._decision(item)
@@ -238,16 +233,17 @@ class Transcript(Output):
             self._decision(ask)
 
     def _decision(self, ask: Ask) -> None:
+        status, words = verdict(ask.outcome)
+        style = _VERDICT_STYLES.get(status, "yellow")
         if ask.answer is None:
-            self._page.line(("│ ", "dim"), ("Waiting for an answer", "yellow"))
+            self._page.line(("│ ", "dim"), (words, style))
             return
-        words, style = _OUTCOMES.get(str(ask.outcome), (f"Decided ({ask.outcome})", "yellow"))
         if ask.outcome == "accept":
             form = ask.answer.update["result"].get("content") or {}
             self._page.block(describe.plain(form), "", "│ ")
-        by = f"by {ask.decided_by}" if ask.decided_by else "with no answer"
+        by = f" by {ask.decided_by}" if ask.decided_by else ""
         chosen = f", choosing “{ask.option.get('name')}”" if ask.option else ""
-        said = f"{words} {by} at {_time(ask.answer.at)}{chosen}"
+        said = f"{words.removesuffix(' once')}{by} at {_time(ask.answer.at)}{chosen}"
         self._renderer.decision(ask.params, said, style)
 
     def _start(self, turn: TurnInfo) -> None:
@@ -257,11 +253,8 @@ class Transcript(Output):
 
     def _end(self, turn: TurnInfo) -> None:
         words, style = describe.stop(turn.stop_reason, turn.error)
-        facts = [words, describe.duration((turn.ended_at or turn.started_at) - turn.started_at)]
-        if turn.input_tokens is not None or turn.output_tokens is not None:
-            facts.append(f"{turn.input_tokens or 0:,} tokens in, {turn.output_tokens or 0:,} out")
-        if turn.total_cost is not None:
-            facts.append(f"{turn.total_cost:.4f} {turn.currency or ''} so far")
+        took = duration((turn.ended_at or turn.started_at) - turn.started_at)
+        facts = [words, took, *usage_phrases(self.subject.conn, self.subject.key, turn)]
         self._renderer.note(f"── {' · '.join(facts)} · event {turn.last_seq}", style)
 
 
