@@ -49,7 +49,11 @@ def _attribute(spec: str) -> object:
         for name in path.split("."):
             found = getattr(found, name)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise SpecError(f"Cannot load the backend {spec}: {error}") from error
+        cause = str(error)
+        if module.endswith(".py") and os.path.isfile(module):
+            name = os.path.basename(module).removesuffix(".py")
+            cause = f"give a module's name, as in {name}:{path}, and run this in its folder"
+        raise SpecError(f"Cannot load the backend {spec}: {cause}") from error
     return found
 
 

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from acp_host.codec import Json
+from acp_host.host.mistakes import awaitable
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.errors import method_not_found
 
@@ -83,4 +84,4 @@ class FunctionBackend(Backend):
         return getattr(self._reply, "__name__", type(self._reply).__name__)
 
     async def reply(self, turn: "Turn") -> str | None:
-        return await self._reply(turn)
+        return await awaitable(self._reply(turn))

@@ -15,6 +15,7 @@ from acp_host.host.caller import Caller
 from acp_host.host.cluster import Cluster
 from acp_host.host.connection import Connection
 from acp_host.host.live import LiveSession
+from acp_host.host.mistakes import check_declarations
 from acp_host.host.peer import Send
 from acp_host.protocol.capabilities import LATEST_VERSION
 from acp_host.protocol.jsonrpc import LineDecoder
@@ -57,6 +58,7 @@ class Host:
         if isinstance(backend, type) or not (isinstance(backend, Backend) or callable(backend)):
             raise TypeError("A backend is an async function, or an instance of Backend")
         self.backend = backend if isinstance(backend, Backend) else FunctionBackend(backend)
+        check_declarations(self.backend.config_options, self.backend.commands)
         self.store = Store(db)
         self.max_protocol = max_protocol
         self.unattended = unattended

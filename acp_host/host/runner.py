@@ -12,6 +12,7 @@ from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
 from acp_host.host import closing, commands
 from acp_host.host.backend import Reply
+from acp_host.host.mistakes import awaitable
 from acp_host.host.questions import Questions
 from acp_host.host.residence import Residence
 from acp_host.host.turn import Session, Turn
@@ -197,9 +198,12 @@ class Runner:
                 return self._ending
             turn.session = await self.backend_session(self.live.origins.get(turn.message_id), True)
             self._note_backend()
-            reason = await reply(turn) or "end_turn"
+            reason = await awaitable(reply(turn)) or "end_turn"
             if reason not in closing.STOP_REASONS and not str(reason).startswith("_"):
-                raise ValueError(f"The backend returned {reason!r:.100}, which is no stop reason")
+                raise ValueError(
+                    f"The backend returned {reason!r:.100}, which is no stop reason. "
+                    "Send text with `await turn.say(text)`"
+                )
             return {"stopReason": reason}
         except (Exception, SystemExit) as error:
             described = RpcError.describing(error)

@@ -12,6 +12,7 @@ from acp_host.conversation.events import Fact, chunk_text, objects, text_block
 from acp_host.conversation.fold import Entity, checked_id, regresses
 from acp_host.host import closing, services
 from acp_host.host.backend import Reply
+from acp_host.host.mistakes import must_await
 from acp_host.host.peer import Peer
 from acp_host.protocol import from_v1
 from acp_host.protocol.capabilities import Client
@@ -132,6 +133,7 @@ class Output:
             if outcome and not self._ended and not self._journal.failure:
                 closing.finish(self._journal, [("", "tool_call", call.id)], outcome)
 
+    @must_await
     async def approve(
         self,
         title: str,
@@ -145,6 +147,7 @@ class Output:
         )
         return choice == "allow"
 
+    @must_await
     async def request_permission(
         self,
         title: str,
@@ -163,6 +166,7 @@ class Output:
         option = asks.chosen_option(params, await self.ask(asks.PERMISSION, params))
         return option["optionId"] if option else None
 
+    @must_await
     async def elicit(self, message: str, schema: Json) -> Json | None:
         """Ask the user to fill in a form. None if they decline, or no client can show one."""
         params = {"mode": "form", "message": message, "requestedSchema": schema}
