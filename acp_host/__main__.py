@@ -1,6 +1,5 @@
 """The entry point. An editor whose background host is running never gets as far as click."""
 
-import gc
 import sys
 
 
@@ -9,6 +8,8 @@ def main() -> None:
         from acp_host.transports.relay import relay_if_running
 
         relay_if_running()
+
+    import gc
 
     # Imports and batches make many objects and little garbage, so collecting often is waste.
     gc.set_threshold(100_000)

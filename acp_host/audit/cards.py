@@ -144,7 +144,8 @@ def _terminal(update: Json) -> Description:
 
 
 def _plan(update: Json) -> Description:
-    match update.get("plan"):
+    plan: Any = update.get("plan")
+    match plan:
         case {"entries": list(entries)}:
             steps = [
                 Part("step", _text(entry.get("content")), _text(entry.get("status")))
@@ -153,7 +154,7 @@ def _plan(update: Json) -> Description:
             done = sum(step.label == "completed" for step in steps)
             now = "".join([f": {step.text}" for step in steps if step.label == "in_progress"][:1])
             return "Plan", f"{done} of {len(steps)} done{now}", "", steps
-        case {"content": str(text)} as plan:
+        case {"content": str(text)}:
             return "Plan", _text(plan.get("path")), "", [Part("prose", text)]
         case None:
             return "Plan", "Removed", "", []

@@ -149,6 +149,7 @@ def _entity_conditions(wanted: Filter) -> Iterator[Condition]:
 def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
     start: TurnStart | None = None
     begun = False
+    item_id: str | None
     for item in items:
         if isinstance(item, TurnStart):
             start, begun = item, False

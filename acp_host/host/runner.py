@@ -103,7 +103,8 @@ class Runner:
                 reader = LogReader(self.live.key, held["seq"] - 1)
                 await self.journal.flush()
                 (event,) = await self._host.store.reading(lambda c: reader.page(c, held["seq"]))
-                waiting = await self._host.cluster.is_running(held["host"])
+                is_local = held["seq"] > self.journal.tip.imported
+                waiting = is_local and await self._host.cluster.is_running(held["host"])
                 assert isinstance(event, Event)
                 if prompt_id in self.state.held and not (self.turn or self._stopped):
                     self._take(event, waiting)

@@ -219,7 +219,7 @@ def test_a_large_import_is_unseen_and_blocks_nobody_until_it_fails_or_ends(sourc
         if lines.number == 9000:
             seen.append(sql(db, "SELECT count(*) FROM detached"))
             seen.append(sql(db, "SELECT * FROM acp_messages WHERE session_id = 's'"))
-            seen.append(found(db, "ask1") + problems(db))
+            seen.append(found(db, '"ask1"') + problems(db))
             seen.append(client.prompt(session, "meanwhile"))
 
     lines = Lines(io.StringIO(text[:-20]), look_in)
@@ -228,7 +228,7 @@ def test_a_large_import_is_unseen_and_blocks_nobody_until_it_fails_or_ends(sourc
     assert seen == [[(1,)], [], [], "heard: meanwhile"]
     assert sql(db, "SELECT count(*) FROM events") == [(len(events(db, session)),)]
     assert imported(db, text) == ["imported"]
-    assert len(found(db, "ask1")) == 1
+    assert len(found(db, '"ask1"')) == 1
 
 
 def test_what_a_killed_import_wrote_is_swept_by_the_next(source, db, database):
