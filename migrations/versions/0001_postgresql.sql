@@ -68,12 +68,12 @@ SELECT
     acp_time(t.started_at) AS started_at,
     t.input_tokens, t.output_tokens, t.context_used, t.context_size,
     -- Agents report a running total, which starts again if it falls or changes currency.
-    trim_scale(round((t.total_cost - coalesce((
+    CASE WHEN t.total_cost IS NOT NULL THEN trim_scale(round((t.total_cost - coalesce((
         SELECT CASE WHEN p.total_cost <= t.total_cost AND p.currency IS NOT DISTINCT FROM t.currency
             THEN p.total_cost END
         FROM turns p WHERE p.session = t.session AND p.turn < t.turn AND p.total_cost IS NOT NULL
         ORDER BY p.turn DESC LIMIT 1
-    ), 0))::numeric, 9)) AS cost,
+    ), 0))::numeric, 9)) END AS cost,
     t.currency, t.total_cost
 FROM sessions s JOIN turns t ON t.session = s.key
 WHERE s.forked_from IS NULL OR t.started_at > s.created_at;

@@ -13,6 +13,14 @@ CREATE VIRTUAL TABLE search USING fts5(
     terms, content = '', detail = none, columnsize = 0, tokenize = 'ascii'
 );
 
+-- Untold, the planner takes sessions to be as many as events, and then reads a whole session for
+-- each message in acp_events.
+ANALYZE sqlite_master;
+
+INSERT INTO sqlite_stat1 VALUES ('sessions', NULL, '1000');
+
+ANALYZE sqlite_master;
+
 -- A row's key is its session's key shifted left by 32 bits, plus its sequence number. Joins state
 -- that in both directions, so that a filter on either side can use an index. The `->` operator is
 -- avoided, because SQLite before 3.38 could then not open the file at all.
@@ -43,12 +51,12 @@ SELECT
     strftime('%Y-%m-%d %H:%M:%f', t.started_at / 1000.0, 'unixepoch') AS started_at,
     t.input_tokens, t.output_tokens, t.context_used, t.context_size,
     -- Agents report a running total, which starts again if it falls or changes currency.
-    round(t.total_cost - coalesce((
+    CASE WHEN t.total_cost IS NOT NULL THEN round(t.total_cost - coalesce((
         SELECT CASE WHEN p.total_cost <= t.total_cost AND p.currency IS t.currency
             THEN p.total_cost END
         FROM turns p WHERE p.session = t.session AND p.turn < t.turn AND p.total_cost IS NOT NULL
         ORDER BY p.turn DESC LIMIT 1
-    ), 0), 9) AS cost,
+    ), 0), 9) END AS cost,
     t.currency, t.total_cost
 FROM sessions s JOIN turns t ON t.session = s.key
 WHERE s.forked_from IS NULL OR t.started_at > s.created_at;

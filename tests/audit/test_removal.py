@@ -118,7 +118,7 @@ def test_purge_leaves_no_row_but_its_record(db, spawn):
     assert purged(db, session) == []
     in_use = {name for name in tables(db) if sql(db, f"SELECT 1 FROM {name} LIMIT 1")}
     bookkeeping = {"alembic_version", "hosts", "sqlite_sequence", "search_config", "search_data"}
-    assert in_use - bookkeeping - {"search_idx"} == {"purges"}
+    assert in_use - bookkeeping - {"search_idx", "sqlite_stat1"} == {"purges"}
 
 
 def test_purge_asks_first_and_chooses_by_id_deletion_or_age(db, cli, monkeypatch):

@@ -1,5 +1,7 @@
 """The SQL views, and the manual's queries."""
 
+import contextlib
+import itertools
 import json
 import re
 import shlex
@@ -25,7 +27,7 @@ from tests.audit.logs import (
     write,
 )
 from tests.support.client import emit, text_block
-from tests.support.databases import is_postgres, postgres_program, sql
+from tests.support.databases import connect, is_postgres, postgres_program, sql
 from tests.support.needs import ROOT, require
 
 MANUAL = (ROOT / "docs" / "auditing.md").read_text()
@@ -205,6 +207,25 @@ def test_filters_by_id_read_no_whole_table(db):
         for source in filters:
             plan = "\n".join(row[-1] for row in sql(db, f"{explain} SELECT * FROM {source}"))
             assert not re.search(whole, plan), f"{source}\n{plan}"
+
+
+def test_no_view_does_more_work_than_it_has_rows(tmp_path):
+    queries = [f"SELECT * FROM {view}" for view in VIEWS]
+    queries.append("SELECT * FROM acp_events WHERE kind = 'agent_message_chunk' AND at > '2000'")
+
+    def instructions(turns):
+        db = str(tmp_path / f"{turns}.db")
+        work = (turn("Go", *[chunk("x")] * 9, tool(f"t{n}")) for n in range(turns))
+        write(db, "s", list(itertools.chain.from_iterable(work)))
+        with contextlib.closing(connect(db)) as connection:
+            for query in queries:
+                counter = itertools.count()
+                connection.set_progress_handler(lambda counter=counter: next(counter) < 0, 10)
+                connection.execute(query).fetchall()
+                yield next(counter) + 1
+
+    for query, few, many in zip(queries, instructions(20), instructions(200), strict=True):
+        assert many < few * 12, query
 
 
 def test_the_read_only_role_reads_the_views_and_nothing_else(postgres_db):
