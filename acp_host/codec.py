@@ -55,7 +55,7 @@ def dumps_within(value: Any, depth: int = MAX_DEPTH) -> bytes:
     The limit leaves room for the envelopes that the value is later put in.
     """
     data = _checked(value)
-    if data.count(b"[") + data.count(b"{") > depth:
+    if len(data) > 2 * depth and data.count(b"[") + data.count(b"{") > depth:
         for _ in range(_ORJSON_DEPTH - depth):
             value = [value]
         _checked(value)

@@ -57,15 +57,11 @@ class Event:
     actor: str | None
     update: Json
     raw: bytes  # `update` as it is stored and hashed
+    kind: str = field(init=False, repr=False)
+    last_seq: int = field(init=False, repr=False)  # as in a `Run`
 
-    @property
-    def kind(self) -> str:
-        kind: str = self.update["sessionUpdate"]
-        return kind
-
-    @property
-    def last_seq(self) -> int:
-        return self.seq
+    def __post_init__(self) -> None:
+        self.kind, self.last_seq = self.update["sessionUpdate"], self.seq
 
     @property
     def time(self) -> datetime:
@@ -156,14 +152,15 @@ def plain_text(block: Any) -> str | None:
 
 def chunk_text(update: Json) -> str | None:
     """The text of an update that a `Run` can stand for exactly."""
-    fields = 3 if "messageId" in update else 2
-    if len(update) != fields or update["sessionUpdate"] not in MESSAGE_CHUNKS:
-        return None
-    return plain_text(update.get("content"))
+    if update["sessionUpdate"] in MESSAGE_CHUNKS and len(update) == 2 + ("messageId" in update):
+        return plain_text(update.get("content"))
+    return None
 
 
 def text_of(blocks: Any) -> str:
     """The text in a list of content blocks."""
+    if type(blocks) is list and len(blocks) == 1 and (text := plain_text(blocks[0])) is not None:
+        return text
     return "".join(
         block["text"]
         for block in objects(blocks)

@@ -19,6 +19,7 @@ from acp_host.conversation.events import (
     MESSAGE_TYPES,
     NOTICE_META,
     Entry,
+    Event,
     Fact,
     Run,
     plain_text,
@@ -62,7 +63,7 @@ NOT_HISTORY: Final = frozenset(
     }
 )
 
-_CHUNK_KINDS: Final = frozenset(kind for kind in _IDENTITY if kind.endswith("_chunk"))
+CHUNK_KINDS: Final = frozenset(kind for kind in _IDENTITY if kind.endswith("_chunk"))
 _REPLACED_WHOLE: Final = ("plan", "note", "other")
 _NULL_DEFAULTS: Final[dict[str, Json]] = {
     "tool_call": {"kind": "other", "status": "pending"},
@@ -83,7 +84,9 @@ def identify(update: Json) -> tuple[str, str] | None:
     entity_type, id_field = identity
     holder = update.get("plan") if kind == "plan_update" else update
     entity_id = holder.get(id_field) if isinstance(holder, dict) else None
-    return entity_type, checked_id(entity_id, f"{id_field} of {kind}")
+    if is_id(entity_id):
+        return entity_type, entity_id
+    raise _not_an_id(f"{id_field} of {kind}")
 
 
 def is_id(value: Any) -> TypeGuard[str]:
@@ -97,8 +100,12 @@ def is_id(value: Any) -> TypeGuard[str]:
 
 def checked_id(value: Any, name: str) -> str:
     if not is_id(value):
-        raise ValueError(f"The {name} must be a string of 1 to {MAX_ID_BYTES} UTF-8 bytes, no NUL")
+        raise _not_an_id(name)
     return value
+
+
+def _not_an_id(name: str) -> ValueError:
+    return ValueError(f"The {name} must be a string of 1 to {MAX_ID_BYTES} UTF-8 bytes, no NUL")
 
 
 def key_of(entry: Entry) -> Key | None:
@@ -115,7 +122,9 @@ def key_of(entry: Entry) -> Key | None:
 
 
 def is_chunk(entry: Entry) -> bool:
-    return isinstance(entry, Run) or unwrap(entry.update)[1]["sessionUpdate"] in _CHUNK_KINDS
+    if entry.kind == Fact.CHILD and isinstance(entry, Event):
+        return entry.update["update"]["sessionUpdate"] in CHUNK_KINDS
+    return entry.kind in CHUNK_KINDS
 
 
 def patch(fields: Json, update: Json) -> None:
@@ -158,7 +167,8 @@ class Entity:
     @property
     def update(self) -> Json:
         """The one v2 update that recreates this entity as it stands."""
-        self._begin()
+        if not self.fields:
+            self._begin()
         if self._tail:
             self._join_tail()
         return self.fields
@@ -182,21 +192,22 @@ class Entity:
 
     def apply(self, entry: Entry) -> None:
         """Fold in one of this entity's entries, skipping any part that it already has."""
-        if entry.last_seq <= self.last_seq:
+        if (last_seq := entry.last_seq) <= self.last_seq:
             return
         if isinstance(entry, Run):
             self._tail.append("".join(entry.after(self.last_seq).texts))
         else:
             self.absorb(unwrap(entry.update)[1])
-        self.last_seq, self.updated_at = entry.last_seq, entry.at
+        self.last_seq, self.updated_at = last_seq, entry.at
 
     def absorb(self, update: Json) -> None:
         """Fold in a bare update."""
         if self.type in _REPLACED_WHOLE:
             self.fields = update
             return
-        self._begin()
-        if update["sessionUpdate"] not in _CHUNK_KINDS:
+        if not self.fields:
+            self._begin()
+        if update["sessionUpdate"] not in CHUNK_KINDS:
             self._upsert(update)
         elif self.type == "terminal":
             self._tail.append(decode_output(update.get("data")))
@@ -209,7 +220,7 @@ class Entity:
         return "summary" if self.type == "compaction" else "content"
 
     def _begin(self) -> None:
-        if not self.fields and self.type not in _REPLACED_WHOLE:
+        if self.type not in _REPLACED_WHOLE:
             is_message = self.type in _IDENTITY
             kind = self.type if is_message else f"{self.type}_update"
             self.fields = {"sessionUpdate": kind, _IDENTITY[kind][1]: self.id}
@@ -219,12 +230,13 @@ class Entity:
     def _upsert(self, update: Json) -> None:
         fields = self.fields
         status, anchor = fields.get("status"), fields.get("anchor")
-        if ("output" if self.type == "terminal" else self._list_field) in update:
+        if self._tail and ("output" if self.type == "terminal" else self._list_field) in update:
             self._tail.clear()
         patch(fields, update)
-        for name, default in _NULL_DEFAULTS.get(self.type, {}).items():
-            if fields.get(name, default) is None:
-                fields[name] = default
+        if None in update.values():
+            for name, default in _NULL_DEFAULTS.get(self.type, {}).items():
+                if fields.get(name, default) is None:
+                    fields[name] = default
         if self.type == "tool_call" and regresses(status, fields.get("status")):
             fields["status"] = status
         if self.type == "cursor" and anchor:

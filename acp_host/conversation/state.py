@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from acp_host.codec import Json
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, objects
-from acp_host.conversation.fold import Key, is_chunk, is_id, patch
+from acp_host.conversation.fold import CHUNK_KINDS, Key, is_id, patch
 
 _USER_MESSAGES: Final = ("user_message", "user_message_chunk")
 _WORKING: Final = ("running", "requires_action")
@@ -96,16 +96,14 @@ class State:
         self.head, self.at = entry.last_seq, entry.at
         if entry.turn is not None and entry.turn > self.turns:
             self.turns, self.in_turn, self.prompt_id = entry.turn, True, entry.message_id
-        if not isinstance(entry, Event) or is_chunk(entry):
-            return
-        if entry.kind.startswith(FACT_PREFIX):
-            self._apply_fact(entry)
-        else:
-            self.updated_at = entry.at
-            self._apply_update(entry)
+        if entry.kind not in CHUNK_KINDS and isinstance(entry, Event):
+            if entry.kind.startswith(FACT_PREFIX):
+                self._apply_fact(entry)
+            else:
+                self._apply_update(entry)
 
     def _apply_update(self, event: Event) -> None:
-        update = event.update
+        update, self.updated_at = event.update, event.at
         match event.kind:
             case "state_update":
                 self.status = update

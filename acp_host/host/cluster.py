@@ -137,8 +137,11 @@ class Cluster:
             for live in some:
                 seen = survey.get(live.key)
                 is_latest = seen and live.vigil.note(seen, serial, clock, self._heartbeat)
-                observations.append(live.observe(seen, bool(is_latest)))
-            await asyncio.gather(*observations)
+                if live.runner and seen and not seen.replies:  # nothing to wait for, so no task
+                    await live.observe(seen, bool(is_latest))
+                else:
+                    observations.append(partial(live.observe, seen, bool(is_latest)))
+            await asyncio.gather(*(observe() for observe in observations))
 
     async def run(self) -> None:
         """Follow other processes' writes, and take over from those that die."""
@@ -165,7 +168,7 @@ class Cluster:
         sessions = [live for live in known if live.key and (keys is None or live.key in keys)]
         await self.look(*sessions)
         for live in sessions:
-            if self._host.sessions.get(live.id) is live:
+            if not live.runner and self._host.sessions.get(live.id) is live:
                 async with self._host.using(live):
                     await live.take_over()
         await self.save_presence()

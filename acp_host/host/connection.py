@@ -28,9 +28,9 @@ _MAX_UNSENT: Final = 65_536
 class Connection:
     """Made by `Host.connect`. A transport passes it messages, and it passes back frames."""
 
-    def __init__(self, host: "Host", send: Send, caller: Caller) -> None:
+    def __init__(self, host: "Host", send: Send, caller: Caller, routed: bool) -> None:
         self.host = host
-        self.peer = Peer(caller)
+        self.peer = Peer(caller, routed)
         self.version = 0  # until `initialize` succeeds
         self.capabilities = Capabilities()
         self.attachments: dict[str, Attachment] = {}

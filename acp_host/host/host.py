@@ -142,11 +142,13 @@ class Host:
                     watching.cancel()
 
     @asynccontextmanager
-    async def connect(self, send: Send, caller: Caller | None = None) -> AsyncIterator[Connection]:
+    async def connect(
+        self, send: Send, caller: Caller | None = None, *, routed: bool = False
+    ) -> AsyncIterator[Connection]:
         """A connection for a transport that does its own framing."""
         if self.stopping:
             raise RuntimeError("The host is not running: use it in an `async with` block")
-        connection = Connection(self, send, caller or Caller.this_user())
+        connection = Connection(self, send, caller or Caller.this_user(), routed)
         self.connections.add(connection)
         self.changed.notify()
         try:

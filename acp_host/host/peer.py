@@ -7,8 +7,6 @@ from contextvars import ContextVar
 from itertools import count
 from typing import Any, Final
 
-import anyio
-
 from acp_host.codec import Json
 from acp_host.host.caller import Caller
 from acp_host.protocol.capabilities import Client
@@ -16,7 +14,7 @@ from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.protocol.jsonrpc import RequestId, Response, notification_frame, request_frame
 from acp_host.tasks import Signal
 
-# Writes whole lines. The session that they belong to, if any, picks the stream over HTTP.
+# Writes whole lines. A routed connection is also told their session, which picks an HTTP stream.
 Send = Callable[[bytes, str | None], Awaitable[None]]
 
 # The client's request that the running hook serves, for an elicitation that must name it.
@@ -30,7 +28,8 @@ _SLOWEST_RATE: Final = 64 * 1024  # bytes a second; a large frame gets that much
 class Outbox:
     """Putting never waits. Whoever has much to send checks `full`, and reads the log later."""
 
-    def __init__(self) -> None:
+    def __init__(self, routed: bool) -> None:
+        self._routed = routed
         self._items: deque[tuple[bytes, str | None]] = deque()
         self._size = 0
         self._closed = False
@@ -45,7 +44,7 @@ class Outbox:
 
     def put(self, frames: bytes, session_id: str | None = None) -> None:
         if frames and not self._closed:
-            self._items.append((frames, session_id))
+            self._items.append((frames, session_id if self._routed else None))
             self._size += len(frames)
             self._changed.notify()
 
@@ -71,7 +70,7 @@ class Outbox:
                         break
                     parts.append(items.popleft()[0])
                     size += len(parts[-1])
-                with anyio.fail_after(stall_timeout + size / _SLOWEST_RATE):
+                async with asyncio.timeout(stall_timeout + size / _SLOWEST_RATE):
                     await send(b"".join(parts), session_id)
                 self._size -= size
                 self._changed.notify()
@@ -84,10 +83,10 @@ class Outbox:
 class Peer:
     """The client on one connection."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Caller, routed: bool = False) -> None:
         self.caller = caller
         self.client = Client()
-        self.outbox = Outbox()
+        self.outbox = Outbox(routed)
         self.initialized = False  # until then, nothing may be sent to it
         self.listening = True  # until its input ends
         self.closed = asyncio.Event()  # set once its last request is done with

@@ -211,6 +211,8 @@ class Runner:
             if described is not error and not self._ending and not self.journal.failure:
                 logger.error("The backend failed in session %s", self.live.id, exc_info=error)
             return closing.failure(described)
+        finally:
+            self._changed.notify()  # sooner than the task's callback, so one commit takes all
 
     def cancel(self, actor: str | None, ending: Json | None = None) -> None:
         """Stop the turn. Unless the host is stopping, drop what waits as well."""

@@ -40,10 +40,11 @@ class Dialect:
         child, update = unwrap(entry.update)
         if update["sessionUpdate"].startswith(FACT_PREFIX):
             return b""
-        return b"".join(
-            self._frame(entry.raw if sent is entry.update else dumps(sent), child, entry.seq)
-            for sent in self.translate(update, child)
-        )
+        frames = []
+        for sent in self.translate(update, child):
+            raw = entry.raw if sent is entry.update else dumps(sent)
+            frames.append(self._frame(raw, child, entry.seq))
+        return b"".join(frames)
 
     def replay(self, entity: Entity) -> bytes:
         return b"" if entity.type == "note" else self.frames(entity.update, entity.child)

@@ -160,7 +160,7 @@ class V1Dialect(Dialect):
         identity = identify(update)
         assert identity
         key = (child, *identity)
-        entity = self._unfinished.setdefault(key, Entity(*key))
+        entity = self._unfinished.get(key) or self._unfinished.setdefault(key, Entity(*key))
         entity.absorb(update)
         if entity.status in FINAL_STATUSES:
             del self._unfinished[key]
@@ -173,7 +173,8 @@ class V1Dialect(Dialect):
                 return []
             update = {"toolCallId": call.id, "content": call.update.get("content")}
         elif call.status in FINAL_STATUSES:
-            shown = [("", "terminal", terminal_id) for terminal_id in shown_terminals(call)]
+            terminals = shown_terminals(call) if self._terminals else ()
+            shown = [("", "terminal", terminal_id) for terminal_id in terminals]
             if any(map(self._pacing.is_behind, [call.key, *shown])):
                 update = update | {"content": call.update.get("content")}
             self._pacing.forget(call.key)

@@ -33,6 +33,8 @@ def as_json(update: Any) -> Json:
 
 def without_nulls(update: Json) -> Json:
     """In v1 a tool call's null field means "unchanged"; in v2 it would clear."""
+    if None not in update.values():
+        return update.copy()
     return {name: value for name, value in update.items() if value is not None}
 
 
@@ -60,7 +62,7 @@ def upgrade(update: Json, options: list[Json]) -> Json:
 
 def tool_call(update: Json) -> Json:
     content = objects(update.get("content"))
-    if not any(_is_v1_diff(item) for item in content):
+    if not any(map(_is_v1_diff, content)):
         return update
     return update | {"content": [_diff(item) if _is_v1_diff(item) else item for item in content]}
 

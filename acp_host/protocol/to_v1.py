@@ -29,7 +29,10 @@ def blocks(items: Any) -> list[Json]:
 
 
 def omit(item: Json, *names: str) -> Json:
-    return {name: value for name, value in item.items() if name not in names}
+    rest = item.copy()
+    for name in names:
+        rest.pop(name, None)
+    return rest
 
 
 def tool_fields(update: Json) -> Json:

@@ -1,6 +1,6 @@
 """The one way that events reach the database."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
@@ -11,10 +11,10 @@ from acp_host.conversation.state import State
 from acp_host.store.database import Advance, Database, MoreText
 from acp_host.store.log import LogEncoder
 from acp_host.store.projector import Changes, Projector, summary
-from acp_host.store.statement import inserting, updating
+from acp_host.store.statement import BulkInsert, updating
 from acp_host.store.tables import events, inbox, sessions
 
-_INSERT_EVENT = inserting(events)
+_INSERT_EVENT = BulkInsert(events)
 _REPLY = updating(inbox, "command", "reply")
 
 
@@ -52,6 +52,8 @@ class Batch:
     # Replies to commands in the inbox, so that a command and its effect commit together.
     replies: list[Json] = field(default_factory=list)
     minted: set[str] = field(default_factory=set)  # new IDs, which need no look-up
+    # Called in the writing thread, once Python's part is done and the database's begins.
+    on_prepared: Callable[[], object] | None = None
 
 
 def append(database: Database, conn: Connection, batches: Sequence[Batch]) -> list[Batch]:
@@ -98,6 +100,9 @@ def _write(database: Database, conn: Connection, chains: dict[Batch, list[bytes]
             tip.projector.minted = batch.minted
             tip.projector.project(conn, tip.key, batch.entries, links, changes)
             tip.chain = links[-1]
+    for batch in chains:
+        if batch.on_prepared:
+            batch.on_prepared()
     _INSERT_EVENT.run_many(conn, rows)
     database.insert_text(conn, more_text)
     changes.write(database, conn)

@@ -6,7 +6,7 @@ from functools import cache
 from time import time
 from typing import Final
 
-from sqlalchemy import Connection, delete, insert, or_, select, update
+from sqlalchemy import BigInteger, Connection, bindparam, delete, insert, or_, select, update
 
 from acp_host.codec import Json, dumps_text, loads
 from acp_host.store.append import Tip
@@ -16,6 +16,17 @@ from acp_host.store.tables import hosts, inbox, presence, sessions
 
 _FORGET_AFTER_MS: Final = 3_600_000
 _STARTED_CALL: Final = dumps_text({"verb": "call"})
+
+_KEYS: Final = bindparam("keys", expanding=True, type_=BigInteger)
+_LEASES: Final = (
+    select(*sessions.c["key", "head", "holder", "epoch", "busy"], hosts.c.beat)
+    .outerjoin_from(sessions, hosts, hosts.c.id == sessions.c.holder)
+    .where(sessions.c.key.in_(_KEYS))
+)
+_POSTED: Final = select(inbox).where(inbox.c.session.in_(_KEYS)).order_by(inbox.c.id)
+_ELSEWHERE: Final = select(presence).where(
+    presence.c.session.in_(_KEYS), presence.c.host != bindparam("host")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,14 +167,11 @@ def survey(
     def has_lock(other: str) -> bool:
         return other == host_id or database.is_alive(conn, other)
 
-    leases = select(*sessions.c["key", "head", "holder", "epoch", "busy"], hosts.c.beat)
-    leases = leases.outerjoin_from(sessions, hosts, hosts.c.id == sessions.c.holder)
     seen = {
         row.key: Sighting(row.head, row.holder, row.epoch, row.busy, beat=row.beat)
-        for row in conn.execute(leases.where(sessions.c.key.in_(keys))).all()
+        for row in conn.execute(_LEASES, {"keys": [*keys]}).all()
     }
-    posted = select(inbox).where(inbox.c.session.in_(seen)).order_by(inbox.c.id)
-    for row in conn.execute(posted).all():
+    for row in conn.execute(_POSTED, {"keys": [*seen]}).all():
         sighting = seen[row.session]
         if row.reply is not None:
             if row.sender == host_id:
@@ -173,8 +181,7 @@ def survey(
                 sighting.errands[row.id] = command
         elif has_lock(row.sender):  # a dead host's cancel must not lie in wait for a later turn
             sighting.commands[row.id] = command
-    elsewhere = select(presence).where(presence.c.session.in_(seen), presence.c.host != host_id)
-    for row in conn.execute(elsewhere).all():
+    for row in conn.execute(_ELSEWHERE, {"keys": [*seen], "host": host_id}).all():
         offers = None if row.offers is None else frozenset(loads(row.offers))
         there = Presence(row.clients, frozenset(loads(row.passed)), offers)
         seen[row.session].others[row.host] = there

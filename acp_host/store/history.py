@@ -6,7 +6,7 @@ from typing import Any, Final
 from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select
 
 from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import MESSAGE_TYPES, Event, expand, plain_text, text_block
+from acp_host.conversation.events import MESSAGE_TYPES, Event, expand, text_block, text_of
 from acp_host.conversation.fold import Entity, Key, key_of
 from acp_host.store.damage import stored_json
 from acp_host.store.log import PAGE_BYTES, LogReader
@@ -44,9 +44,10 @@ _UNFINISHED = _in_session(IS_UNFINISHED)
 def entity_row(session: int, entity: Entity, is_open: bool) -> Json:
     fields, text = entity.update, None
     if entity.type in MESSAGE_TYPES:
-        text, content = storable(entity.text), fields.get("content")
-        if type(content) is list and len(content) == 1 and plain_text(content[0]) == text:
-            fields = {name: value for name, value in fields.items() if name != "content"}
+        text = storable(text_of(content := fields.get("content")))
+        if content == [text_block(text)]:
+            fields = fields.copy()
+            del fields["content"]
     return {
         "key": position(session, entity.seq),
         "session": session,

@@ -3,8 +3,9 @@
 import asyncio
 import os
 from collections.abc import Callable
+from functools import partial
 from random import Random
-from time import time
+from time import sleep, time
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_text, dumps_within, loads
@@ -116,10 +117,10 @@ class Journal:
         """Add a plain text chunk. Returns whether the producer should now call `pace`."""
         run = self._run
         self._weight += len(text) + _ROW_WEIGHT
-        pause = self._weight > _MAX_WEIGHT or not 0 <= time() - self._slice_start < _TIME_SLICE
         if (
             run is not None
-            and not pause
+            and self._weight <= _MAX_WEIGHT
+            and 0 <= time() - self._slice_start < _TIME_SLICE
             and run.kind == kind
             and (message_id is None or message_id == run.message_id)
             and run.actor == actor
@@ -129,8 +130,7 @@ class Journal:
         message_id = self._message_id("", kind, message_id)
         seq, at, turn, _ = self._stamp(kind, {}, message_id)
         self._run = Run(seq, at, turn, message_id, actor, kind, [text])
-        self._queue(self._run)
-        return pause
+        return self._queue(self._run)
 
     def add(self, update: Json, actor: str | None = None, child: str = "") -> bool:
         """Add a `checked` update or a fact. Returns whether the producer should call `pace`."""
@@ -155,9 +155,9 @@ class Journal:
         self._state.apply(event)
         if kind == Fact.INSERTED or self._state.in_turn != was_in_turn:
             self._messages.clear()
-        self._queue(event)
         self._weight += len(raw) + _ROW_WEIGHT
-        return self._weight > _MAX_WEIGHT or not 0 <= time() - self._slice_start < _TIME_SLICE
+        self._writer.hurry()
+        return self._queue(event)
 
     def end_message(self) -> None:
         """Make the next chunk without an ID begin a new message."""
@@ -171,12 +171,15 @@ class Journal:
         """Answer a command from the inbox, in the same commit as the events added for it."""
         self._pending.replies.append({"id": command_id, "command": "", "reply": dumps_text(reply)})
         self._writer.schedule(self)
+        self._writer.hurry()
 
     async def pace(self) -> None:
         """Let the event loop run, and wait for the disk if too much is unsaved."""
         if self._weight > _MAX_WEIGHT:
+            self._writer.hurry()
             await self._progress.until(lambda: self._weight <= _MAX_WEIGHT or self.failure)
         else:
+            sleep(0)  # for the writer's thread, which seldom gets the GIL from a busy event loop
             await asyncio.sleep(0)
         if self.failure:
             raise self.failure
@@ -185,20 +188,30 @@ class Journal:
     async def flush(self) -> None:
         """Wait until everything added so far is on disk."""
         target = self._batches_taken + bool(self._pending.entries or self._pending.replies)
+        if target > self._batches_taken:
+            self._writer.hurry()
         await self._progress.until(lambda: self._batches_done >= target or self.failure)
         if self._batches_done < target:
             assert self.failure
             raise self.failure
-        self._slice_start = time()
 
     # The writer's side.
 
     def take(self) -> Batch:
         self._end_run()
-        batch, self._pending, self._weight = self._pending, Batch(self.tip, []), 0
+        batch, self._pending = self._pending, Batch(self.tip, [])
         self._batches_taken += 1
-        self._progress.notify()
+        if self._weight > _MAX_WEIGHT:
+            # The producer waits. Let it go on when it would no longer compete for the GIL.
+            loop = asyncio.get_running_loop()
+            batch.on_prepared = partial(loop.call_soon_threadsafe, self._make_room)
+        else:
+            self._weight = 0
         return batch
+
+    def _make_room(self) -> None:
+        self._weight = 0
+        self._progress.notify()
 
     def saved(self, batch: Batch) -> None:
         self._batches_done += 1
@@ -220,9 +233,12 @@ class Journal:
             self._state.apply(self._run)
             self._run = None
 
-    def _queue(self, entry: Entry) -> None:
+    def _queue(self, entry: Entry) -> bool:
+        if not self._pending.entries:  # the writer took the rest, so the event loop has just run
+            self._slice_start = time()
+            self._writer.schedule(self)
         self._pending.entries.append(entry)
-        self._writer.schedule(self)
+        return self._weight > _MAX_WEIGHT or not 0 <= time() - self._slice_start < _TIME_SLICE
 
     def _stamp(
         self, kind: str, update: Json, own_id: str | None

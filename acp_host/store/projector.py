@@ -14,7 +14,7 @@ from acp_host.conversation.fold import Entity, Key, is_chunk, key_of
 from acp_host.conversation.state import State
 from acp_host.store import history, tables
 from acp_host.store.database import Database, Reindex
-from acp_host.store.statement import Statement, inserting, updating
+from acp_host.store.statement import BulkInsert, Statement, inserting, updating
 from acp_host.store.tables import storable
 from acp_host.store.terms import searchable, terms
 
@@ -33,7 +33,7 @@ _TURN_END: Final = (
 _SUMMARIZE = updating(tables.sessions, *SUMMARY_COLUMNS)
 _ADD_STATE = inserting(tables.states)
 _SET_STATE = updating(tables.states, "body")
-_ADD_ENTITY = inserting(tables.entities)
+_ADD_ENTITY = BulkInsert(tables.entities)
 _SET_ENTITY = updating(tables.entities, "last_seq", "updated_at", "open", "status", "body", "text")
 _START_TURN = inserting(tables.turns, "session", "turn", *_TURN_START)
 _METER_TURN = updating(tables.turns, *_TURN_USAGE)

@@ -14,10 +14,10 @@ from sqlalchemy import Connection, Select, Table, column, create_engine, select,
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.pool import QueuePool
 
-from acp_host.codec import dumps_text
+from acp_host.codec import dumps_text, loads
 from acp_host.store.database import Advance, Database, MoreText, Reindex, execute
 from acp_host.store.errors import NoDatabaseError, StoreError
-from acp_host.store.statement import Statement
+from acp_host.store.statement import EACH_ROW, Statement
 
 BUSY_TIMEOUT: Final = 30.0
 _POLL_INTERVAL: Final = 0.01
@@ -30,22 +30,33 @@ _PRAGMAS: Final = """
     PRAGMA secure_delete = ON;
     PRAGMA journal_size_limit = 16777216;
 """
+# Each step of a statement waits for the GIL, so many rows travel as one JSON value.
+_MOVABLE = Statement(
+    text(
+        "SELECT json_group_array(s.key) FROM json_each(:moves) CROSS JOIN sessions s"
+        " WHERE s.key = json_extract(value, '$[0]')"
+        " AND s.epoch = json_extract(value, '$[1]') AND s.head = json_extract(value, '$[2]')"
+    )
+)
 _ADVANCE = Statement(
     text(
-        "UPDATE sessions SET head = :head, chain = :chain"
-        " WHERE key = :key AND epoch = :epoch AND head = :old_head"
+        "UPDATE sessions"
+        " SET head = json_extract(value, '$[1]'), chain = substr(:chains, move.key * 32 + 1, 32)"
+        " FROM json_each(:heads) AS move WHERE sessions.key = json_extract(value, '$[0]')"
     )
 )
 _INSERT_TEXT = Statement(
     text(
-        "INSERT INTO events (key, at, ref, text)"
-        " SELECT :key + key, :at, :ref, value FROM json_each(:texts)"
+        f"{EACH_ROW}, run (key, at, ref, whole) AS MATERIALIZED ("
+        " SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),"
+        " json_extract(value, '$[2]'), value FROM each_row)"
+        " INSERT INTO events (key, at, ref, text) SELECT run.key + chunk.key, at, ref, value"
+        " FROM run, json_each(whole, '$[3]') AS chunk"
     )
 )
-_UNINDEX = Statement(
-    text("INSERT INTO search (search, rowid, terms) VALUES ('delete', :key, :terms)")
-)
-_INDEX = Statement(text("INSERT INTO search (rowid, terms) VALUES (:key, :terms)"))
+_BY_KEY: Final = "CAST(key AS INTEGER), value FROM json_each(:terms)"
+_UNINDEX = Statement(text(f"INSERT INTO search (search, rowid, terms) SELECT 'delete', {_BY_KEY}"))
+_INDEX = Statement(text(f"INSERT INTO search (rowid, terms) SELECT {_BY_KEY}"))
 _search = table("search", column("rowid"), column("search"))
 _opened: "WeakSet[Sqlite]" = WeakSet()
 
@@ -175,19 +186,24 @@ class Sqlite(Database):
         return insert(table)
 
     def advance(self, conn: Connection, moves: Sequence[Advance]) -> set[int]:
-        return {move.key for move in moves if _ADVANCE.run(conn, **move._asdict()).rowcount}
+        (found,) = _MOVABLE.run(conn, moves=dumps_text([move[:3] for move in moves])).fetchone()
+        keys = set(loads(found))
+        moves = [move for move in moves if move.key in keys]
+        heads = dumps_text([(move.key, move.head) for move in moves])
+        _ADVANCE.run(conn, heads=heads, chains=b"".join([move.chain for move in moves]))
+        return keys
 
     def insert_text(self, conn: Connection, runs: Sequence[MoreText]) -> None:
-        rows = [{"key": k, "at": at, "ref": r, "texts": dumps_text(t)} for k, at, r, t in runs]
-        _INSERT_TEXT.run_many(conn, rows)
+        if runs:
+            _INSERT_TEXT.run(conn, rows=dumps_text([*map(tuple, runs)]))
 
     def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None:
         # FTS5 writes a segment whenever row IDs go backwards, so keep them in order.
-        for key, old_terms, terms in sorted(changes):
-            if old_terms:
-                _UNINDEX.run(conn, key=key, terms=" ".join(old_terms))
-            if terms:
-                _INDEX.run(conn, key=key, terms=" ".join(terms))
+        ordered = sorted(changes)
+        if old := {str(key): " ".join(terms) for key, terms, _ in ordered if terms}:
+            _UNINDEX.run(conn, terms=dumps_text(old))
+        if new := {str(key): " ".join(terms) for key, _, terms in ordered if terms}:
+            _INDEX.run(conn, terms=dumps_text(new))
 
     def matching(self, terms: Sequence[str], prefixes: Collection[str] = ()) -> Select[Any]:
         query = " ".join(f'"{term}"*' if term in prefixes else f'"{term}"' for term in terms)

@@ -4,10 +4,27 @@ Executing through Core costs tens of microseconds a statement and a few more per
 more than the database itself takes for most of ours.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Final
 
-from sqlalchemy import ClauseElement, ColumnElement, Connection, Table, bindparam, insert, update
+from sqlalchemy import (
+    ClauseElement,
+    ColumnElement,
+    Connection,
+    Table,
+    bindparam,
+    insert,
+    text,
+    update,
+)
+
+from acp_host.codec import dumps_text
+
+_WORTH_BULK: Final = 16
+_TOO_BIG: Final = 2 * 1024 * 1024  # to be worth copying into an array and out again
+
+# For SQLite, which would otherwise write `value` out afresh wherever it is used.
+EACH_ROW: Final = "WITH each_row AS MATERIALIZED (SELECT value FROM json_each(:rows))"
 
 
 class Statement:
@@ -34,10 +51,40 @@ class Statement:
         return sql
 
 
+class BulkInsert(Statement):
+    """Inserts many rows as one JSON array, so that the database works on without the GIL."""
+
+    def __init__(self, table: Table) -> None:
+        names = table.c.keys()
+        super().__init__(_insert(table, names))
+        insert_from = f"INSERT INTO {table.name} ({', '.join(names)}) SELECT"
+        members = ", ".join(f"json_extract(value, '$.{name}')" for name in names)
+        bulk = {
+            "sqlite": f"{EACH_ROW} {insert_from} {members} FROM each_row",
+            "postgresql": f"{insert_from} {', '.join(names)}"
+            f" FROM json_populate_recordset(CAST(NULL AS {table.name}), CAST(:rows AS json))",
+        }
+        self._bulk = {dialect: Statement(text(sql)) for dialect, sql in bulk.items()}
+
+    def run_many(self, conn: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+        if len(rows) < _WORTH_BULK or _text_size(rows) > _TOO_BIG:
+            super().run_many(conn, rows)
+        else:
+            self._bulk[conn.dialect.name].run(conn, rows=dumps_text(rows))
+
+
+def _text_size(rows: Sequence[Mapping[str, Any]]) -> int:
+    return sum([len(row["body"] or "") + len(row["text"] or "") for row in rows])
+
+
+def _insert(table: Table, names: Iterable[str]) -> ClauseElement:
+    values: dict[str, Any] = {name: bindparam(name) for name in names}
+    return insert(table).inline().values(values)
+
+
 def inserting(table: Table, *names: str) -> Statement:
     """Insert the named columns, or all of them."""
-    values: dict[str, Any] = {name: bindparam(name) for name in names or table.c.keys()}
-    return Statement(insert(table).inline().values(values))
+    return Statement(_insert(table, names or table.c.keys()))
 
 
 def updating(table: Table, *names: str) -> Statement:

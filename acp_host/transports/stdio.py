@@ -71,9 +71,10 @@ def _is_pollable(fd: int) -> bool:
 
 
 async def read_chunks(fd: int) -> AsyncIterator[bytes]:
+    pollable = _is_pollable(fd)
     with suppress(ConnectionError):
         while True:
-            if _is_pollable(fd):
+            if pollable:
                 await anyio.wait_readable(fd)
                 try:
                     data = os.read(fd, _READ_SIZE)

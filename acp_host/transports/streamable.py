@@ -181,7 +181,8 @@ class Streamable:
 
         with admission:
             admission.callback(link.close)
-            async with self._host.connect(link.put, link.visitor.caller) as link.connection:
+            connecting = self._host.connect(link.put, link.visitor.caller, routed=True)
+            async with connecting as link.connection:
                 self._links[link.id] = link
                 self._metrics.opened.labels("http").inc()
                 try:

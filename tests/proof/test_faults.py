@@ -38,7 +38,7 @@ def test_it_notices_a_host_that_sends_before_it_commits(tmp_path):
     early = (
         "            for batch, journal in batches.items():\n"
         "                batch.entries and journal.tip.key and journal.on_commit(batch.entries)\n"
-        "            await anyio.sleep(0.05)\n"
+        "            await asyncio.sleep(0.05)\n"
     )
     assert writer.read_text().count(commit) == 1
     writer.write_text(writer.read_text().replace(commit, early + commit))

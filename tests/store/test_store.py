@@ -1,7 +1,10 @@
+import asyncio
+
 import anyio
 import pytest
 
 from acp_host import ConflictError, Store, StoreError, UnknownSessionError
+from acp_host.store.sessions import load_tip
 from acp_host.testing import connect
 from tests.support.databases import sql
 from tests.support.updates import chunk, state, text, tool, user
@@ -230,3 +233,15 @@ async def test_a_host_goes_on_from_a_log_that_a_store_wrote(store, db, tmp_path)
         assert (await client.resume(session_id)).text == "Hello"
         assert (await client.prompt("More")).text == "Hi|Hello"
     assert sql(db, "SELECT stop_reason FROM turns ORDER BY turn") == [("end_turn",)] * 2
+
+
+async def test_a_fenced_writer_in_the_same_commit_harms_nobody(db):
+    async with Store(db) as store:
+        session, other = await store.create("/w"), await store.create("/w")
+        stale = store.journal(await store.reading(lambda conn: load_tip(conn, session)))
+        await store.append(session, chunk("one"))
+        stale.add_text("agent_message_chunk", "stale")
+        await asyncio.gather(store.append(session, chunk("two")), store.append(other, chunk("x")))
+        with pytest.raises(ConflictError):
+            await stale.flush()
+        assert [message.text for message in await store.transcript(session)] == ["onetwo"]
