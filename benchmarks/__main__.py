@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import sqlite3
+import statistics
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -21,6 +22,7 @@ MEASUREMENTS = {
     "fan-out": streaming.many_clients,
     "latency": latency.many_sessions,
     "round-trip": latency.round_trip,
+    "sharing": latency.another_process,
     "load": history.load,
     "scale": history.many_stored_sessions,
     "start-up": footprint.start_up,
@@ -55,6 +57,10 @@ def main():
         rig = Rig(Path(folder).resolve(), cleanup, **settings)
         for name in options.only or MEASUREMENTS:
             MEASUREMENTS[name](rig)
+    if rates := rig.baselines:
+        rate = statistics.median(rates)
+        result = f"{rate:,.0f}/s, from {min(rates):,.0f} to {max(rates):,.0f} during the run"
+        rig.report("TS: the TypeScript SDK, storing nothing", result, rate=rate)
     if options.chart:
         options.chart.write_text(bar_chart(rig.rows))
 

@@ -58,7 +58,7 @@ def _times(rig, db, empty_db, turns):
             times[work] = rig.median(lambda page=page: _page_seconds(server, *page))
     export = str(rig.folder / "export.jsonl")
     commands = {
-        "`list`": (db, ["list"], b"Question"),
+        "`list`": (db, ["list"], b"long"),
         "`show`": (db, ["show", "long"], b"Question"),
         "`search`": (db, ["search", "Question 3"], b"Question"),
         "`export --format html`": (db, ["export", "long", "--format", "html"], b"Question"),

@@ -10,19 +10,18 @@ from benchmarks.client import answer_texts, memory, parse
 
 def start_up(rig):
     def first_session_ms(spawn):
-        def measure():
-            with spawn() as client:
-                client.new_session()
-                return (time.perf_counter() - client.started) * 1000
+        with spawn() as client:
+            client.new_session()
+            return (time.perf_counter() - client.started) * 1000
 
-        return rig.median(measure)
-
-    baseline = first_session_ms(rig.typescript)
-    rig.report("TS: spawn to `session/new` answered", f"{baseline:.0f} ms")
     db = rig.sqlite()
     with rig.background(db) as relay, relay():
-        relayed = first_session_ms(relay)
-    direct = first_session_ms(lambda: rig.in_process(db, "--backend", "echo"))
+        baseline, relayed, direct = rig.medians(
+            lambda: first_session_ms(rig.typescript),
+            lambda: first_session_ms(relay),
+            lambda: first_session_ms(lambda: rig.in_process(db, "--backend", "echo")),
+        )
+    rig.report("TS: spawn to `session/new` answered", f"{baseline:.0f} ms")
     for how, ms, target in (("background host up", relayed, 0.33), ("in process", direct, 1.5)):
         result = f"{ms:.0f} ms, {ms / baseline:.2f} x TS"
         met = ms <= target * baseline

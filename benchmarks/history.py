@@ -28,8 +28,8 @@ def load(rig):
         assert answer_texts(messages) == ["".join(workload.chunks(500))] * turns
         return seconds
 
-    seconds = rig.median(measure)
-    ratio = turns * 500 / rig.baseline / seconds
+    seconds, baseline = rig.beside_baseline(measure)
+    ratio = turns * 500 / baseline / seconds
     result = f"{seconds * 1000:.1f} ms, 1/{ratio:.0f} of the time that TS streams them in"
     rig.report(f"load of {turns} turns x 500 chunks, new process", result, "1/20", ratio >= 20)
 

@@ -5,32 +5,67 @@ import sqlite3
 import statistics
 import time
 from contextlib import closing
+from pathlib import Path
 
 from benchmarks.client import END_OF_TURN, check_chunks, parse
 
 COMMITS_PER_TURN = 2  # the prompt, before the backend may start; then the answer and the end
 
 
+def _delays(reader, turns, updates):
+    """The median and the 99th percentile, in ms, from `turn.say` to a client's read."""
+    reads, rest, ended = [], b"", 0
+    while ended < turns:
+        lines, _, rest = (rest + reader.read()).rpartition(b"\n")
+        reads.append((time.monotonic_ns(), lines))
+        ended += lines.count(END_OF_TURN)
+    delays = sorted(
+        (arrived - int(sent)) / 1e6
+        for arrived, lines in reads
+        for sent in re.findall(rb"@(\d+)@", lines)
+    )
+    assert len(delays) == turns * updates
+    return delays[len(delays) // 2], delays[len(delays) * 99 // 100]
+
+
+def _busy_host(rig, db, sessions):
+    updates = rig.size(300)
+    with rig.in_process(db) as client:
+        for session_id in [client.new_session() for _ in range(sessions)]:
+            client.start_turn(session_id, paced=updates, interval=1 / 50)
+        return _delays(client, sessions, updates)
+
+
 def many_sessions(rig):
-    sessions, updates = rig.size(200), rig.size(500)
     for name, db in rig.databases():
-        with rig.in_process(db) as client:
-            for session_id in [client.new_session() for _ in range(sessions)]:
-                client.start_turn(session_id, paced=updates, interval=1 / 50)
-            reads, rest, ended = [], b"", 0
-            while ended < sessions:
-                lines, _, rest = (rest + client.read()).rpartition(b"\n")
-                reads.append((time.monotonic_ns(), lines))
-                ended += lines.count(END_OF_TURN)
-        delays = sorted(
-            (arrived - int(sent)) / 1e6
-            for arrived, lines in reads
-            for sent in re.findall(rb"@(\d+)@", lines)
-        )
-        assert len(delays) == sessions * updates
-        p50, p99 = delays[len(delays) // 2], delays[len(delays) * 99 // 100]
-        work = f"{sessions} sessions at 50 updates/s each, {name}"
-        rig.report(work, f"p50 {p50:.1f} ms, p99 {p99:.1f} ms", "p99 under 20 ms", p99 < 20)
+        for sessions in (rig.size(100), rig.size(200)):
+            runs = [_busy_host(rig, db, sessions) for _ in range(min(3, rig.repeats))]
+            p50, p99 = sorted(runs, key=lambda run: run[1])[len(runs) // 2]
+            work = f"{sessions} sessions at 50 updates/s each, {name}"
+            rig.report(work, f"p50 {p50:.1f} ms, p99 {p99:.1f} ms", "p99 under 20 ms", p99 < 20)
+
+
+def _cpu_seconds(pid):
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def another_process(rig):
+    updates, quiet = rig.size(200), 10 * rig.scale
+    for name, db in rig.databases():
+        with rig.in_process(db) as writer, rig.in_process(db, version=2) as reader:
+            session_id = writer.new_session()
+            reader.open("session/resume", session_id)
+            writer.start_turn(session_id, paced=updates, interval=0.023)  # out of step with polls
+            p50, p99 = _delays(reader, 1, updates)
+            writer.read_until(END_OF_TURN)
+            time.sleep(quiet)
+            before = _cpu_seconds(reader.process.pid)
+            time.sleep(quiet)
+            used = (_cpu_seconds(reader.process.pid) - before) / quiet
+        result = f"p50 {p50:.1f} ms, p99 {p99:.1f} ms"
+        rig.report(f"to a client of another process, {name}", result, "about 10 ms", p50 < 12)
+        rig.report(f"an idle host, {name}", f"{used:.2%} of a core", "under 1%", used < 0.01)
 
 
 def _commit_ms(path):

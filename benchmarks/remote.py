@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 
 import orjson
@@ -13,7 +14,7 @@ from websockets.uri import parse_uri
 
 from benchmarks.client import END_OF_TURN, check_chunks
 from benchmarks.rig import ACP_HOST
-from benchmarks.streaming import against_baseline, stream_rate
+from benchmarks.streaming import against_baseline, stream
 
 _MEGABYTE = 1024 * 1024
 
@@ -95,8 +96,7 @@ def transports(rig):
     cwd, chunks = str(rig.folder), rig.size(100_000)
     with rig.serve(rig.sqlite()) as server:
         for name, measure in (("WebSocket", _websocket), ("Streamable HTTP", _http)):
-            rate = rig.median(lambda measure=measure: measure(server, cwd, chunks))
-            against_baseline(rig, f"`turn.say`, {name}", rate)
+            against_baseline(rig, f"`turn.say`, {name}", partial(measure, server, cwd, chunks))
         url, token = f"http://{server.address}/acp", {"ACP_HOST_TOKEN": server.token}
         client = rig.spawn(ACP_HOST, "stdio", "--url", url, env=token)
-        against_baseline(rig, "`turn.say`, `stdio --url`", stream_rate(rig, client, 100_000))
+        stream(rig, "`turn.say`, `stdio --url`", client)

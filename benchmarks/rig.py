@@ -47,7 +47,7 @@ class Rig:
         self.folder, self.cleanup = folder, cleanup
         self.node, self.rivals, self.scale = node, rivals, scale
         self.repeats = 5 if scale == 1 else 1
-        self.rows = []
+        self.rows, self.baselines = [], []
         self._numbers = count()
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("ACP_HOST_", "PYTHON"))}
         homes = {f"XDG_{kind}": str(folder) for kind in ("RUNTIME_DIR", "STATE_HOME", "DATA_HOME")}
@@ -64,8 +64,12 @@ class Rig:
 
     def median(self, measure):
         """The median of several runs, after one that warms the caches up."""
-        measure()
-        return statistics.median(measure() for _ in range(self.repeats))
+        return self.medians(measure)[0]
+
+    def medians(self, *measures):
+        """Like `median`, for several that take turns, so that a drifting machine favours none."""
+        rounds = [[measure() for measure in measures] for _ in range(1 + self.repeats)]
+        return [statistics.median(results) for results in zip(*rounds[1:], strict=True)]
 
     def sqlite(self):
         return str(self.folder / f"{next(self._numbers)}.db")
@@ -139,10 +143,17 @@ class Rig:
         return shutil.copy(ROOT / "benchmarks/agents/typescript.mjs", self.folder), str(words)
 
     @cached_property
-    def baseline(self):
-        """The updates a second of the TypeScript SDK."""
-        with self.typescript() as client:
-            session_id = client.new_session()
-            rate = self.median(lambda: client.stream(session_id, self.size(200_000)))
-        self.report("TS: the TypeScript SDK, storing nothing", f"{rate:,.0f}/s", rate=rate)
-        return rate
+    def _baseline(self):
+        client = self.cleanup.enter_context(self.typescript())
+        client.stream(client.new_session(), self.size(100_000))  # for its compiler
+        return client
+
+    def beside_baseline(self, measure):
+        """A median, and the updates a second of the TypeScript SDK at the same time."""
+
+        def baseline():
+            return self._baseline.stream(self._baseline.new_session(), self.size(100_000))
+
+        result, rate = self.medians(measure, baseline)
+        self.baselines.append(rate)
+        return result, rate

@@ -1,45 +1,46 @@
 """Updates a second, to one client and to many."""
 
+import asyncio
+import json
 import selectors
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import count
 
 from benchmarks.client import END_OF_TURN, answer_texts, check_chunks, parse, updates
 
 
-def stream_rate(rig, client, chunks=200_000):
-    with client:
-        return rig.median(lambda: client.stream(client.new_session(), rig.size(chunks)))
-
-
-def against_baseline(rig, work, rate, target=None):
-    ratio = rate / rig.baseline
+def against_baseline(rig, work, measure, target=None):
+    rate, baseline = rig.beside_baseline(measure)
+    ratio = rate / baseline
     verdict = (f"{target} x TS", ratio >= target) if target else ()
     rig.report(work, f"{rate:,.0f}/s, {ratio:.2f} x TS", *verdict, rate=rate)
 
 
+def stream(rig, work, client, target=None, chunks=100_000):
+    with client:
+        against_baseline(
+            rig, work, lambda: client.stream(client.new_session(), rig.size(chunks)), target
+        )
+
+
 def one_client(rig):
-    assert rig.baseline
     for version in (1, 2):
-        rate = stream_rate(rig, rig.in_process(rig.sqlite(), version=version))
-        against_baseline(rig, f"`turn.say`, in process, v{version}", rate, 1.5)
+        client = rig.in_process(rig.sqlite(), version=version)
+        stream(rig, f"`turn.say`, in process, v{version}", client, 1.5)
         with rig.background(rig.sqlite()) as relay:
-            rate = stream_rate(rig, relay(version))
-        against_baseline(rig, f"`turn.say`, background host, v{version}", rate, 1.2)
-    rate = stream_rate(rig, rig.in_process(rig.postgres()))
-    against_baseline(rig, "`turn.say`, in process, PostgreSQL", rate)
+            stream(rig, f"`turn.say`, background host, v{version}", relay(version), 1.2)
+    stream(rig, "`turn.say`, in process, PostgreSQL", rig.in_process(rig.postgres()))
     agent = ("--", sys.executable, "-m", "benchmarks.agents.firehose")
-    rate = stream_rate(rig, rig.in_process(rig.sqlite(), *agent))
-    against_baseline(rig, "a wrapped agent's chunks", rate, 0.6)
+    stream(rig, "a wrapped agent's chunks", rig.in_process(rig.sqlite(), *agent), 0.6)
 
 
 def python_sdk(rig):
     def spawn():
         return rig.spawn(sys.executable, "-m", "benchmarks.agents.python_sdk")
 
-    against_baseline(rig, "the Python SDK, storing nothing", stream_rate(rig, spawn(), 20_000))
+    stream(rig, "the Python SDK, storing nothing", spawn(), chunks=20_000)
     steps, tags = rig.size(2000), count()
 
     def mix_rate(client):
@@ -50,28 +51,44 @@ def python_sdk(rig):
         return len(sent) / seconds
 
     with spawn() as theirs, rig.in_process(rig.sqlite()) as ours:
-        sdk, rate = (rig.median(lambda c=client: mix_rate(c)) for client in (theirs, ours))
+        sdk, rate = rig.medians(lambda: mix_rate(theirs), lambda: mix_rate(ours))
     result = f"{rate:,.0f}/s, {rate / sdk:.1f} x the Python SDK's {sdk:,.0f}/s"
     rig.report("tool calls, plans and thoughts through `turn.emit`", result, "3 x", rate >= 3 * sdk)
 
 
 def model_hosts(rig):
-    def rate(python, host, storage):
-        chunks = rig.size(5000)
+    chunks, program = rig.size(5000), ("-m", "benchmarks.agents.scripted_model")
 
-        def measure():
-            seconds, parts = client.turn(client.new_session(), chunks=chunks)
-            assert sum(map(len, answer_texts(parse(parts)))) == chunks * 7
-            return chunks / seconds
+    def rate(client):
+        seconds, parts = client.turn(client.new_session(), chunks=chunks)
+        assert sum(map(len, answer_texts(parse(parts)))) == chunks * 7
+        return chunks / seconds
 
-        with rig.spawn(python, "-m", "benchmarks.agents.scripted_model", host, storage) as client:
-            return rig.median(measure)
-
-    theirs = rate(rig.rival_python("pydantic-acp==1.10.0"), "pydantic-acp", rig.sqlite())
-    against_baseline(rig, "pydantic-acp with its file store", theirs)
-    ours = rate(sys.executable, "acp-host", rig.sqlite())
+    rival_python = rig.rival_python("pydantic-acp==1.10.0")
+    with (
+        rig.spawn(rival_python, *program, "pydantic-acp", rig.sqlite()) as rival,
+        rig.spawn(sys.executable, *program, "acp-host", rig.sqlite()) as host,
+    ):
+        theirs, ours, ceiling = rig.medians(
+            lambda: rate(rival), lambda: rate(host), lambda: asyncio.run(_rate_alone(chunks))
+        )
+    rig.report("pydantic-ai alone, with no host and no client", f"{ceiling:,.0f}/s")
+    rig.report("pydantic-acp with its file store", f"{theirs:,.0f}/s", rate=theirs)
     result = f"{ours:,.0f}/s, {ours / theirs:.1f} x pydantic-acp"
     rig.report("the model backend, same pydantic-ai agent", result, "2 x", ours >= 2 * theirs, ours)
+
+
+async def _rate_alone(chunks):
+    from benchmarks.agents.scripted_model import agent
+
+    async def discard(context, events):
+        async for _ in events:
+            pass
+
+    start = time.perf_counter()
+    result = await agent.run(json.dumps({"chunks": chunks}), event_stream_handler=discard)
+    assert len(result.output) == chunks * 7
+    return chunks / (time.perf_counter() - start)
 
 
 def _deliveries(clients, session_id, chunks):
@@ -96,22 +113,25 @@ def _deliveries(clients, session_id, chunks):
     return chunks * len(clients) / seconds
 
 
+@contextmanager
 def _fan_out(rig, relay, size, stalled=0):
+    """Gives a function that measures one turn."""
     with ExitStack() as stack:
         clients = [stack.enter_context(relay(2)) for _ in range(size + stalled)]
         session_id = clients[0].new_session()
         for client in clients[1:]:
             client.open("session/resume", session_id)
-        chunks = rig.size(1_280_000 // size)
-        return rig.median(lambda: _deliveries(clients[:size], session_id, chunks))
+        yield lambda: _deliveries(clients[:size], session_id, rig.size(640_000 // size))
 
 
 def many_clients(rig):
     with rig.background(rig.sqlite()) as relay:
-        rates = {size: _fan_out(rig, relay, size) for size in (8, 64)}
-        with_stalled = _fan_out(rig, relay, 8, stalled=1)
-    for size, rate in rates.items():
-        result = f"{rate:,.0f} deliveries/s, {rate / rig.baseline:.1f} x TS"
-        rig.report(f"one session, {size} clients", result, "4 x TS", rate >= 4 * rig.baseline)
-    cost = 1 - with_stalled / rates[8]
+        for size in (8, 64):
+            with _fan_out(rig, relay, size) as measure:
+                rate, baseline = rig.beside_baseline(measure)
+            result = f"{rate:,.0f} deliveries/s, {rate / baseline:.1f} x TS"
+            rig.report(f"one session, {size} clients", result, "4 x TS", rate >= 4 * baseline)
+        with _fan_out(rig, relay, 8) as free, _fan_out(rig, relay, 8, stalled=1) as held_up:
+            rate, with_stalled = rig.medians(free, held_up)
+    cost = 1 - with_stalled / rate
     rig.report("what a stalled ninth client costs the 8", f"{cost:.0%}", "under 10%", cost < 0.1)

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from pydantic_ai import Agent
+import pydantic_ai
 from pydantic_ai.models.function import FunctionModel
 
 from benchmarks import workload
@@ -16,7 +16,8 @@ async def stream(messages, info):
         yield text
 
 
-agent = Agent(FunctionModel(stream_function=stream))
+pydantic_ai.BANNER_ENABLED = False  # its banner also asks pydantic.dev for news
+agent = pydantic_ai.Agent(FunctionModel(stream_function=stream))
 
 if __name__ == "__main__":
     host, storage = sys.argv[1:]
