@@ -49,7 +49,7 @@ def _times(rig, db, empty_db, turns):
     assert calls == [(turns * STEPS,)]
     times = {f"all of `acp_{v}`": rig.median(lambda v=v: _view_seconds(db, v)) for v in VIEWS}
     pages = {
-        "viewer: the list": ("/", b"short-0"),
+        "viewer: the list": ("/", b"id=long"),
         "viewer: the long session": ("/session?id=long", b"Question"),
         "viewer: a search": ("/?q=Question+3", b"Question"),
     }

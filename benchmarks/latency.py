@@ -81,14 +81,21 @@ def _commit_ms(path):
 
 def round_trip(rig):
     floor = COMMITS_PER_TURN * _commit_ms(rig.sqlite())
-    turns, sample = rig.size(10_000), rig.size(500)
-    with rig.in_process(rig.sqlite()) as client:
-        session_id, times = client.new_session(), []
-        for _ in range(turns):
-            seconds, parts = client.turn(session_id, chunks=1)
+    turns, sample = rig.size(10_000), rig.size(200)
+
+    def median_ms(client, session_id, count):
+        results = [client.turn(session_id, chunks=1) for _ in range(count)]
+        for _, parts in results:
             check_chunks(parse(parts), 1)
-            times.append(seconds * 1000)
-    for work, some in (("the first turns", times[:sample]), (f"turn {turns:,}", times[-sample:])):
-        ms = statistics.median(some)
+        return statistics.median(seconds for seconds, _ in results) * 1000
+
+    with rig.in_process(rig.sqlite()) as new, rig.in_process(rig.sqlite()) as old:
+        long_session = old.new_session()
+        median_ms(old, long_session, turns)
+        early, late = rig.medians(
+            lambda: median_ms(new, new.new_session(), sample),
+            lambda: median_ms(old, long_session, sample),
+        )
+    for work, ms in (("the first turns", early), (f"after {turns:,} turns", late)):
         result = f"{ms:.2f} ms; two bare commits take {floor:.2f} ms"
         rig.report(f"a one-chunk turn, {work}", result, "within 1 ms", ms - floor <= 1)

@@ -100,6 +100,7 @@ class Journal:
         self._batches_taken = self._batches_done = 0
         self._progress = Signal()
         self._weight = 0
+        self._outpaces_disk = False
         self._run: Run | None = None
         self._slice_start = 0.0
         # The kind and ID of the message that a chunk without an ID continues, by subagent.
@@ -179,7 +180,8 @@ class Journal:
             self._writer.hurry()
             await self._progress.until(lambda: self._weight <= _MAX_WEIGHT or self.failure)
         else:
-            sleep(0)  # for the writer's thread, which seldom gets the GIL from a busy event loop
+            if self._outpaces_disk:
+                sleep(0)  # for the writer's thread, which seldom wins the GIL from a busy loop
             await asyncio.sleep(0)
         if self.failure:
             raise self.failure
@@ -201,7 +203,8 @@ class Journal:
         self._end_run()
         batch, self._pending = self._pending, Batch(self.tip, [])
         self._batches_taken += 1
-        if self._weight > _MAX_WEIGHT:
+        self._outpaces_disk = self._weight > _MAX_WEIGHT
+        if self._outpaces_disk:
             # The producer waits. Let it go on when it would no longer compete for the GIL.
             loop = asyncio.get_running_loop()
             batch.on_prepared = partial(loop.call_soon_threadsafe, self._make_room)

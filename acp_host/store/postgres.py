@@ -2,9 +2,9 @@
 
 import secrets
 import threading
-import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from selectors import EVENT_READ, DefaultSelector
 from typing import Any, Final
 
 from sqlalchemy import (
@@ -32,7 +32,6 @@ _CHANNEL: Final = "acp_host"
 _SCHEMA_LOCK: Final = -0x6163705F686F7374
 _MAX_NOTIFIED: Final = 500  # sessions; a payload must stay under 8,000 bytes
 _TERMS_PER_ROW: Final = 4000  # a tsvector must stay under 1 MB
-_STOP_INTERVAL: Final = 0.05
 
 _SETTINGS: Final = """
     SET lock_timeout = '30s';
@@ -189,15 +188,16 @@ class Postgres(Database):
                 self._listener = self._own_connection()
                 self._listener.execute(f"LISTEN {_CHANNEL}")
                 return None
-            deadline = time.monotonic() + timeout
+            with DefaultSelector() as selector:  # cheaper when idle than the driver's own waiting
+                selector.register(self._listener, EVENT_READ)
+                selector.select(timeout)
             changed: set[int] = set()
-            while not changed and not stop.is_set() and time.monotonic() < deadline:
-                for notice in list(self._listener.notifies(timeout=_STOP_INTERVAL, stop_after=1)):
-                    sender, *keys = notice.payload.split()
-                    if sender != self._sender:
-                        if not keys:
-                            return None
-                        changed.update(map(int, keys))
+            for notice in list(self._listener.notifies(timeout=0)):
+                sender, *keys = notice.payload.split()
+                if sender != self._sender:
+                    if not keys:
+                        return None
+                    changed.update(map(int, keys))
             return changed
 
     def hold_lock(self, host_id: str) -> bool:

@@ -21,7 +21,7 @@ from acp_host.store.statement import EACH_ROW, Statement
 
 BUSY_TIMEOUT: Final = 30.0
 _POLL_INTERVAL: Final = 0.01
-_QUIET_POLL_INTERVAL: Final = 0.025
+_QUIET_POLL_INTERVAL: Final = 0.05
 _QUIET_AFTER: Final = 10.0  # seconds with no commit by another process
 
 _PRAGMAS: Final = """

@@ -15,7 +15,8 @@ from acp_host.protocol.to_v1 import without_controls
 from acp_host.tasks import logger
 
 _KEEPER: Final = str(Path(__file__).parent.with_name("keeper.py"))
-_READ_SIZE: Final = 256 * 1024
+_BUFFER_SIZE: Final = 256 * 1024
+_READ_SIZE: Final = 16 * 1024  # what is parsed at once then stays in the processor's cache
 _LONGEST_LINE: Final = 64 * 1024
 _TAIL_LENGTH: Final = 2000
 _EXIT_DEADLINE: Final = 4.0  # longer than the keeper takes
@@ -63,7 +64,7 @@ class Process:
             options |= {"pass_fds": [far_end], "start_new_session": True}
         try:
             child = await asyncio.create_subprocess_exec(
-                *argv, env=env, limit=_READ_SIZE, **options
+                *argv, env=env, limit=_BUFFER_SIZE, **options
             )
         except BaseException:
             os.close(lifeline)
