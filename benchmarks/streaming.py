@@ -1,8 +1,7 @@
 """Updates a second, to one client and to many."""
 
-import asyncio
-import json
 import selectors
+import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
@@ -64,31 +63,21 @@ def model_hosts(rig):
         assert sum(map(len, answer_texts(parse(parts)))) == chunks * 7
         return chunks / seconds
 
+    def ceiling(python):
+        alone = [python, *program, "alone", str(chunks)]
+        return f"{float(subprocess.check_output(alone, env=rig.env)):,.0f}/s"
+
     rival_python = rig.rival_python("pydantic-acp==1.10.0")
     with (
         rig.spawn(rival_python, *program, "pydantic-acp", rig.sqlite()) as rival,
         rig.spawn(sys.executable, *program, "acp-host", rig.sqlite()) as host,
     ):
-        theirs, ours, ceiling = rig.medians(
-            lambda: rate(rival), lambda: rate(host), lambda: asyncio.run(_rate_alone(chunks))
-        )
-    rig.report("pydantic-ai alone, with no host and no client", f"{ceiling:,.0f}/s")
+        theirs, ours = rig.medians(lambda: rate(rival), lambda: rate(host))
+    result = f"{ceiling(sys.executable)} in our version, {ceiling(rival_python)} in pydantic-acp's"
+    rig.report("pydantic-ai alone, with no host or client", result)
     rig.report("pydantic-acp with its file store", f"{theirs:,.0f}/s", rate=theirs)
     result = f"{ours:,.0f}/s, {ours / theirs:.1f} x pydantic-acp"
     rig.report("the model backend, same pydantic-ai agent", result, "2 x", ours >= 2 * theirs, ours)
-
-
-async def _rate_alone(chunks):
-    from benchmarks.agents.scripted_model import agent
-
-    async def discard(context, events):
-        async for _ in events:
-            pass
-
-    start = time.perf_counter()
-    result = await agent.run(json.dumps({"chunks": chunks}), event_stream_handler=discard)
-    assert len(result.output) == chunks * 7
-    return chunks / (time.perf_counter() - start)
 
 
 def _deliveries(clients, session_id, chunks):
