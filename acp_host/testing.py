@@ -55,13 +55,14 @@ class Client:
         self.cwd = cwd
         self.updates: list[Json] = []
         self.questions: list[Json] = []
-        # Whether to allow; or a function from the request to an option's ID, or None to dismiss.
-        self.allow: bool | Callable[[Json], str | None] = False
+        # Whether to allow; or a function from the request to that, an option's ID, or None.
+        self.allow: bool | Callable[[Json], bool | str | None] = False
         self.form: Mapping[str, Any] | None = None  # the answer to a form; None declines
         self._ids = count(1)
         self._responses: dict[jsonrpc.RequestId, jsonrpc.Response] = {}
         self._decoder = jsonrpc.LineDecoder()
         self._changed = Signal()
+        self._failure: BaseException | None = None
 
     async def request(self, method: str, **params: Any) -> Any:
         """Call any method, and return its result or raise `RpcError`."""
@@ -69,7 +70,7 @@ class Client:
         await self._connection.receive(
             jsonrpc.parse(jsonrpc.request_frame(request_id, method, params))
         )
-        await self._changed.until(lambda: request_id in self._responses)
+        await self._until(lambda: request_id in self._responses)
         response = self._responses.pop(request_id)
         if response.error:
             raise response.error
@@ -104,7 +105,7 @@ class Client:
     async def wait_for(self, matches: Callable[[Json], object], start: int = 0) -> int:
         """The index in `updates` of the first match from `start` on, once there is one."""
         for index in count(start):
-            await self._changed.until(lambda: len(self.updates) > index)  # noqa: B023
+            await self._until(lambda: len(self.updates) > index)  # noqa: B023
             if matches(self.updates[index]):
                 break
         return index
@@ -122,15 +123,24 @@ class Client:
             jsonrpc.Notification("session/cancel", {"sessionId": self.session_id})
         )
 
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        await self._changed.until(lambda: self._failure is not None or ready())
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
     async def _receive(self, frames: bytes, session_id: str | None) -> None:
         for message in self._decoder.feed(frames):
             if isinstance(message, jsonrpc.Response):
                 self._responses[message.id] = message
             elif isinstance(message, jsonrpc.Request):
                 self.questions.append(message.params)
-                await self._connection.receive(
-                    jsonrpc.Response(message.id, self._answer(message), None)
-                )
+                try:
+                    answer = self._answer(message)
+                except BaseException as error:  # `pytest.fail` raises no Exception
+                    # Raised here, it would drop the connection and leave the test waiting.
+                    self._failure, answer = error, asks.no_answer(message.method)
+                await self._connection.receive(jsonrpc.Response(message.id, answer, None))
             elif isinstance(message, jsonrpc.Notification) and message.method == "session/update":
                 self.updates.append(message.params["update"])
         self._changed.notify()
@@ -144,10 +154,9 @@ class Client:
                 if declined
                 else {"action": "accept", "content": dict(self.form or {})}
             )
-        if callable(self.allow):
-            choice = self.allow(request.params)
-        else:
-            wanted = "allow_once" if self.allow else "reject_once"
+        choice = self.allow(request.params) if callable(self.allow) else self.allow
+        if isinstance(choice, bool):
+            wanted = "allow_once" if choice else "reject_once"
             offered = request.params["options"]
             choice = next((o["optionId"] for o in offered if o["kind"] == wanted), None)
         if choice is None:
