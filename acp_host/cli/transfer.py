@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Final
 
 import click
 
@@ -18,6 +18,8 @@ from acp_host.cli.options import db_option, option
 if TYPE_CHECKING:
     from acp_host.store.database import Database
 
+_FORMATS: Final = {".md": "markdown", ".markdown": "markdown", ".html": "html", ".htm": "html"}
+
 
 @click.command()
 @click.argument("session", metavar="[ID]", required=False)
@@ -27,17 +29,17 @@ if TYPE_CHECKING:
     "--format",
     "form",
     type=click.Choice(["jsonl", "markdown", "html"], case_sensitive=False),
-    default="jsonl",
-    show_default=True,
-    help="Only JSON Lines keeps everything, and can be imported.",
+    help="By default, what the output's name implies, or else jsonl. "
+    "Only JSON Lines keeps everything, and can be imported.",
 )
 @option("--output", "-o", type=OUTPUT, help="Write to this file, not to standard output.")
 def export(
-    session: str | None, db: str | None, everything: bool, form: str, output: Path | None
+    session: str | None, db: str | None, everything: bool, form: str | None, output: Path | None
 ) -> None:
     """Write a session as JSON Lines, Markdown or one HTML page."""
     if everything == (session is not None):
         raise click.UsageError("Give either a session's ID or --all")
+    form = form or _FORMATS.get(output.suffix.lower() if output else "", "jsonl")
     if everything and form != "jsonl":
         raise click.UsageError("--all writes only JSON Lines")
     with terminal.open_existing(db) as database, ExitStack() as stack:

@@ -92,6 +92,12 @@ def test_the_documented_commands_write_these_exports(cli, sqlite_db, tmp_path):
     assert (tmp_path / "session.md").read_text("utf-8") == exported(markdown, sqlite_db, "ID")
 
 
+def test_a_stated_format_outranks_the_name_of_the_file(cli, sqlite_db, tmp_path):
+    realistic("ID").save(sqlite_db)
+    cli("export", "ID", "--format", "markdown", "-o", "a.html", "--db", sqlite_db, cwd=tmp_path)
+    assert (tmp_path / "a.html").read_text("utf-8") == exported(markdown, sqlite_db, "ID")
+
+
 def test_html_has_everything_and_links_only_to_itself(db):
     page = Html(exported(export, db, long("s", 120).save(db).id))
     assert len(page.values("id", "article")) == 240
