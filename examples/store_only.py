@@ -17,6 +17,7 @@ async def main() -> None:
             update = chunk("agent_message_chunk", word)
             seq = await store.append(session_id, update, expected_seq=seq)
             # It is on disk now, so it is safe to send.
+        await store.append(session_id, {"sessionUpdate": "state_update", "state": "idle"})
         for message in await store.transcript(session_id):
             print(message.type, message.text)
 

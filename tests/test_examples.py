@@ -1,8 +1,10 @@
 """The embedding examples, and the pages that quote them."""
 
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -48,6 +50,8 @@ def test_an_agent_answers_and_remembers(connect, tmp_path, version, name, answer
 def test_the_store_alone(tmp_path):
     output = subprocess.check_output([sys.executable, EXAMPLES / "store_only.py"], cwd=tmp_path)
     assert output.decode().splitlines() == ["user_message Hello?", "agent_message Hello there."]
+    with closing(sqlite3.connect(tmp_path / "sessions.db")) as conn:
+        assert conn.execute("SELECT turns, busy FROM acp_sessions").fetchall() == [(1, 0)]
 
 
 def test_the_in_memory_client(tmp_path):
