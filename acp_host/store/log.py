@@ -9,7 +9,7 @@ from acp_host.codec import Json
 from acp_host.conversation.events import MESSAGE_CHUNKS, Entry, Event, Run, text_of
 from acp_host.conversation.fold import Key, is_chunk, key_of
 from acp_host.store import delta
-from acp_host.store.damage import stored_json
+from acp_host.store.damage import DamagedRowError, stored_json
 from acp_host.store.database import MoreText
 from acp_host.store.errors import StoreError
 from acp_host.store.statement import Statement
@@ -117,7 +117,10 @@ class LogReader:
             seq = key & MAX_SEQ
             if body is not None:
                 run, raw = None, self._body(conn, seq, ref, body).encode()
-                entries.append(Event(seq, at, turn, message_id, actor, stored_json(raw), raw))
+                try:
+                    entries.append(Event(seq, at, turn, message_id, actor, stored_json(raw), raw))
+                except (KeyError, TypeError) as error:  # JSON, but no update
+                    raise DamagedRowError(error) from None
                 size += len(raw)
             elif run is not None and run_like == (ref, at, seq - len(run.texts)):
                 run.texts.append(text)
