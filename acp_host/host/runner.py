@@ -372,7 +372,13 @@ class Runner:
                 logger.exception("Session %s failed", self.live.id)
                 self.journal.fail(StoreError(repr(error)))
 
-        self._tasks.spawn(guarded()).add_done_callback(lambda _: work.close())
+        def ended(task: asyncio.Task[None]) -> None:
+            work.close()
+            # An event loop that ends cancels every task, and `stop` would wait for this one's turn.
+            if task.cancelled() and task.cancelling() and not self._stopped:
+                self.journal.fail(StoreError("The host's tasks were cancelled"))
+
+        self._tasks.spawn(guarded()).add_done_callback(ended)
 
 
 def _title(blocks: list[Json]) -> str:

@@ -14,6 +14,7 @@ from acp_host.tasks import Signal, logger
 # The least time between commits that hold only streamed text, which would otherwise take more of
 # the processor than producing the text does.
 _STREAM_INTERVAL: Final = 0.004
+_CLOSED: Final = "The store is closed"
 
 
 class Writer:
@@ -29,7 +30,7 @@ class Writer:
 
     def schedule(self, journal: Journal) -> None:
         if self._closing:
-            raise StoreError("The store is closed")
+            raise StoreError(_CLOSED)
         self._waiting[journal] = None
         self._work.notify()
 
@@ -44,26 +45,35 @@ class Writer:
         self.hurry()
 
     async def run(self) -> None:
-        while True:
-            await self._work.until(lambda: self._waiting or self._closing)
-            if not self._waiting:
-                self._thread.shutdown()
-                return
-            await self._gather()
-            batches = self._take()
-            if not batches:
-                continue
-            # The next batch gathers on the event loop while this one is written.
-            failures = await asyncio.wrap_future(self._thread.submit(self._commit, list(batches)))
-            self.commits += 1
-            for batch, journal in batches.items():
-                try:
-                    if batch in failures:
-                        journal.fail(failures[batch])
-                    else:
-                        journal.saved(batch)
-                except Exception:
-                    logger.exception("Could not pass on a commit")
+        batches: dict[Batch, Journal] = {}
+        try:
+            while True:
+                await self._work.until(lambda: self._waiting or self._closing)
+                if not self._waiting:
+                    return
+                await self._gather()
+                if batches := self._take():
+                    await self._write(batches)
+                    batches = {}
+        finally:
+            # An event loop that ends cancels this task, while others may still wait for it.
+            self._closing = True
+            self._thread.shutdown()
+            for journal in [*batches.values(), *self._waiting]:
+                journal.fail(StoreError(_CLOSED))
+
+    async def _write(self, batches: dict[Batch, Journal]) -> None:
+        # The next batch gathers on the event loop while this one is written.
+        failures = await asyncio.wrap_future(self._thread.submit(self._commit, list(batches)))
+        self.commits += 1
+        for batch, journal in batches.items():
+            try:
+                if batch in failures:
+                    journal.fail(failures[batch])
+                else:
+                    journal.saved(batch)
+            except Exception:
+                logger.exception("Could not pass on a commit")
 
     async def _gather(self) -> None:
         if not self._urgent and (rest := self._last_start + _STREAM_INTERVAL - monotonic()) > 0:
