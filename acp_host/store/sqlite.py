@@ -83,6 +83,8 @@ class Sqlite(Database):
         super().__init__()
         if path in ("", ":memory:"):
             raise StoreError("The database must be a file: a log in memory would not last")
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise StoreError(f"SQLite 3.35 or later is needed; Python has {sqlite3.sqlite_version}")
         self.path = Path(path).expanduser().resolve()
         self.name = str(self.path)
         self._lock_folder = Path(f"{self.path}-hosts")

@@ -96,3 +96,10 @@ def test_an_unusable_location_is_explained_without_its_password(location, cause)
     with pytest.raises(StoreError, match=cause) as refusal:
         Database.open(location)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_an_old_sqlite_is_named_before_a_file_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr("sqlite3.sqlite_version_info", (3, 34, 1))
+    with pytest.raises(StoreError, match=r"SQLite 3\.35 or later"):
+        Database.open(tmp_path / "sessions.db")
+    assert not list(tmp_path.iterdir())
