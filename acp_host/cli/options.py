@@ -69,13 +69,16 @@ def make_host(
     from acp_host.backends.spec import SpecError, load_backend
     from acp_host.host.host import Host
     from acp_host.host.mistakes import DeclarationError
+    from acp_host.transports import stdio
 
     if backend and agent_command:
         raise click.UsageError("Give either --backend or an agent's command, not both")
     logging.basicConfig(format="%(asctime)s %(name)s %(levelname)s %(message)s")
     try:
-        host = Host(load_backend(backend or "echo", agent_command), db, **settings)
-    except (SpecError, DeclarationError) as error:
+        with stdio.reserved():
+            loaded = load_backend(backend or "echo", agent_command)
+        host = Host(loaded, db, **settings)
+    except (SpecError, DeclarationError, stdio.ReservedError) as error:
         raise click.UsageError(str(error)) from None
     gc.freeze()  # so that no collection stalls a stream to look through every module
     return host

@@ -6,8 +6,9 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any, Final
 
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 
 _READ_SIZE: Final = 256 * 1024
 _PIPE_SIZE: Final = 1024 * 1024
+
+_reserved: Final = ContextVar("stdio_reserved", default=False)
+
+
+class ReservedError(RuntimeError):
+    """A backend's module began to serve while a command was importing it."""
 
 
 @cache
@@ -33,7 +40,22 @@ def take_stdio() -> tuple[int, int]:
     return incoming, outgoing
 
 
+@contextmanager
+def reserved() -> Iterator[None]:
+    """Refuse `run_stdio` meanwhile: it would take the command's input and never return."""
+    token = _reserved.set(True)
+    try:
+        yield
+    finally:
+        _reserved.reset(token)
+
+
 def run_stdio(host: "Host") -> None:
+    if _reserved.get():
+        raise ReservedError(
+            "The backend's module calls run_stdio() when it is imported. "
+            'Put that call under `if __name__ == "__main__":`'
+        )
     run(_serve(host, *take_stdio()))
 
 

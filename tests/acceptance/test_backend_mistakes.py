@@ -113,3 +113,13 @@ def test_the_command_names_the_slip_without_a_traceback(tmp_path, spec, cause):
     result = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
     assert result.returncode == 2
     assert cause in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("where", [[], ["--in-process"]])
+def test_a_module_that_serves_when_imported_is_told_to_guard_that(tmp_path, where):
+    source = "from acp_host import Host\nasync def reply(turn): ...\nHost(reply).run_stdio()\n"
+    (tmp_path / "mine.py").write_text(source)
+    command = [*ACP_HOST, "stdio", *where, "--backend", "mine:reply"]
+    result = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
+    assert result.returncode == 2
+    assert 'if __name__ == "__main__":' in result.stderr and "Traceback" not in result.stderr
