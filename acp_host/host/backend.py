@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from acp_host.codec import Json
@@ -81,7 +82,10 @@ class FunctionBackend(Backend):
 
     @property
     def name(self) -> str:
-        return getattr(self._reply, "__name__", type(self._reply).__name__)
+        name = getattr(self._reply, "__name__", type(self._reply).__name__)
+        code = getattr(self._reply, "__code__", None)
+        # Most are called that, so the file's name tells them apart.
+        return Path(code.co_filename).stem if code and name == "reply" else name
 
     async def reply(self, turn: "Turn") -> str | None:
         return await awaitable(self._reply(turn))

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class DeclarationError(ValueError):
-    """A backend offers a config option or a command that no client could show."""
+    """A backend offers an option or a command that no client could show."""
 
 
 def check_declarations(config_options: Any, commands: Any) -> None:
@@ -35,8 +35,16 @@ def check_declarations(config_options: Any, commands: Any) -> None:
             )
 
 
-def _require(item: dict[str, Any], what: str, *names: str) -> None:
-    if missing := [name for name in names if not isinstance(item.get(name), str)]:
+def check_permission_options(options: list[Any]) -> None:
+    if not options:
+        raise DeclarationError("A permission request needs at least one option")
+    for option in options:
+        _require(option, "permission option", "optionId", "name", "kind")
+
+
+def _require(item: Any, what: str, *names: str) -> None:
+    fields = item if isinstance(item, dict) else {}
+    if missing := [name for name in names if not isinstance(fields.get(name), str)]:
         raise DeclarationError(f"The {what} {item!r:.200} needs text for: {', '.join(missing)}")
 
 

@@ -12,7 +12,7 @@ from acp_host.conversation.events import Fact, chunk_text, objects, text_block
 from acp_host.conversation.fold import Entity, checked_id, regresses
 from acp_host.host import closing, services
 from acp_host.host.backend import Reply
-from acp_host.host.mistakes import must_await
+from acp_host.host.mistakes import check_permission_options, must_await
 from acp_host.host.peer import Peer
 from acp_host.protocol import from_v1
 from acp_host.protocol.capabilities import Client
@@ -158,6 +158,7 @@ class Output:
     ) -> str | None:
         """Offer options (`optionId`, `name`, `kind`), and return the chosen one's ID, if any."""
         params: Json = {"title": title, "options": list(options)}
+        check_permission_options(params["options"])
         if description:
             params["description"] = description
         if tool_call is not None:

@@ -123,3 +123,21 @@ def test_a_module_that_serves_when_imported_is_told_to_guard_that(tmp_path, wher
     result = subprocess.run(command, cwd=tmp_path, input="", capture_output=True, text=True)
     assert result.returncode == 2
     assert 'if __name__ == "__main__":' in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("options", "cause"), [([], "at least one option"), (["a"], "optionId, name, kind")]
+)
+async def test_a_question_that_nobody_could_answer_is_refused(options, cause):
+    async with connect(lambda turn: turn.request_permission("Which?", options)) as client:
+        assert cause in (await client.prompt("Hi")).error
+        assert not client.questions
+
+
+def test_a_function_called_reply_is_named_after_its_file():
+    async def reply(turn):
+        pass
+
+    assert Host(reply).backend.name == "test_backend_mistakes"
+    assert Host(returns_its_answer).backend.name == "returns_its_answer"
