@@ -91,7 +91,10 @@ class Targets:
 
     def requests(self, data):
         """Params are read or refused, and what uses them relies on nothing unchecked."""
-        params = loads(json.dumps(Choices(data).bent(PARAMS)))
+        try:
+            params = loads(json.dumps(Choices(data).bent(PARAMS)))
+        except ValueError:
+            return  # refused as a frame
         with contextlib.suppress(RpcError):
             version = negotiate(params, 2)
             Client.read(version, *requests.introduction(params, version)).as_params(1)
@@ -166,17 +169,17 @@ class Targets:
         choices, session = Choices(data), uuid.uuid4().hex
         chain, turn, lines = GENESIS, 0, []
         for seq, update in enumerate([CREATED, *choices.several(UPDATES + FACTS * 3, most=6)], 1):
-            update = loads(json.dumps(wrap("a" * (seq > 1 and choices.below(8) == 7), update)))
+            update = wrap("a" * (seq > 1 and choices.below(8) == 7), update)
             turn += seq > 1 and choices.below(6) == 5
             time = choices.pick(TIMES) if choices.below(64) == 63 else "2026-01-31T09:30:00Z"
             at = (datetime.fromisoformat(time) - to_datetime(0)) // timedelta(milliseconds=1)
             message = choices.pick([*"aaabbbb", None])
             number = turn if turn and choices.below(8) < 7 else None
             try:
-                event = Event(seq, at, number, message, None, update, dumps(update))
-            except TypeError:
+                raw = dumps(loads(json.dumps(update)))
+            except (TypeError, ValueError):
                 return  # too deep to be written at all
-            chain = extend_chain(chain, event)
+            chain = extend_chain(chain, Event(seq, at, number, message, None, CREATED, raw))
             line = {"seq": seq, "at": time, "turn": number, "messageId": message}
             line |= {"check": records.check_of(chain), "update": update}
             lines.append(json.dumps(choices.bent(line) if choices.below(64) == 63 else line))
