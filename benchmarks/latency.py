@@ -13,19 +13,27 @@ COMMITS_PER_TURN = 2  # the prompt, before the backend may start; then the answe
 
 
 def _delays(reader, turns, updates):
-    """The median and the 99th percentile, in ms, from `turn.say` to a client's read."""
+    """The ms from `turn.say` to a client's read, in order of arrival."""
     reads, rest, ended = [], b"", 0
     while ended < turns:
         lines, _, rest = (rest + reader.read()).rpartition(b"\n")
         reads.append((time.monotonic_ns(), lines))
         ended += lines.count(END_OF_TURN)
-    delays = sorted(
+    delays = [
         (arrived - int(sent)) / 1e6
         for arrived, lines in reads
         for sent in re.findall(rb"@(\d+)@", lines)
-    )
+    ]
     assert len(delays) == turns * updates
-    return delays[len(delays) // 2], delays[len(delays) * 99 // 100]
+    return delays
+
+
+def _percentile(delays, percent):
+    return sorted(delays)[len(delays) * percent // 100]
+
+
+def _spread(delays):
+    return f"p50 {_percentile(delays, 50):.1f} ms, p99 {_percentile(delays, 99):.1f} ms"
 
 
 def _busy_host(rig, db, sessions):
@@ -40,9 +48,12 @@ def many_sessions(rig):
     for name, db in rig.databases():
         for sessions in (rig.size(100), rig.size(200)):
             runs = [_busy_host(rig, db, sessions) for _ in range(min(3, rig.repeats))]
-            p50, p99 = sorted(runs, key=lambda run: run[1])[len(runs) // 2]
+            delays = sorted(runs, key=lambda run: _percentile(run, 99))[len(runs) // 2]
+            edge = len(delays) // 6  # a second, in which all the turns begin or end
+            steady = _percentile(delays[edge : len(delays) - edge], 99)
+            result = f"{_spread(delays)}; {steady:.1f} ms without the first and last second"
             work = f"{sessions} sessions at 50 updates/s each, {name}"
-            rig.report(work, f"p50 {p50:.1f} ms, p99 {p99:.1f} ms", "p99 under 20 ms", p99 < 20)
+            rig.report(work, result, "p99 under 20 ms", _percentile(delays, 99) < 20)
 
 
 def _cpu_seconds(pid):
@@ -57,14 +68,14 @@ def another_process(rig):
             session_id = writer.new_session()
             reader.open("session/resume", session_id)
             writer.start_turn(session_id, paced=updates, interval=0.023)  # out of step with polls
-            p50, p99 = _delays(reader, 1, updates)
+            delays = _delays(reader, 1, updates)
             writer.read_until(END_OF_TURN)
             time.sleep(quiet)
             before = _cpu_seconds(reader.process.pid)
             time.sleep(quiet)
             used = (_cpu_seconds(reader.process.pid) - before) / quiet
-        result = f"p50 {p50:.1f} ms, p99 {p99:.1f} ms"
-        rig.report(f"to a client of another process, {name}", result, "about 10 ms", p50 < 12)
+        work = f"to a client of another process, {name}"
+        rig.report(work, _spread(delays), "about 10 ms", _percentile(delays, 50) < 12)
         rig.report(f"an idle host, {name}", f"{used:.2%} of a core", "under 1%", used < 0.01)
 
 
