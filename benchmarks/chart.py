@@ -2,7 +2,7 @@
 
 from html import escape
 
-_ROW, _LABELS, _BARS = 26, 290, 380
+_ROW, _LABELS, _BARS = 26, 320, 380
 
 
 def bar_chart(rows):
