@@ -34,11 +34,11 @@ def test_it_notices_a_host_that_sends_before_it_commits(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("node_modules"))
     (tmp_path / "tests/node/node_modules").symlink_to(ROOT / "tests/node/node_modules")
     writer = tmp_path / "acp_host/store/writer.py"
-    commit = "            failures = await "
+    commit = "        failures = await "
     early = (
-        "            for batch, journal in batches.items():\n"
-        "                batch.entries and journal.tip.key and journal.on_commit(batch.entries)\n"
-        "            await asyncio.sleep(0.05)\n"
+        "        for batch, journal in batches.items():\n"
+        "            batch.entries and journal.tip.key and journal.on_commit(batch.entries)\n"
+        "        await asyncio.sleep(0.05)\n"
     )
     assert writer.read_text().count(commit) == 1
     writer.write_text(writer.read_text().replace(commit, early + commit))
