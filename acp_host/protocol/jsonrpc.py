@@ -1,7 +1,7 @@
 """JSON-RPC messages, one per line."""
 
 from codecs import BOM_UTF8
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 from acp_host.codec import Json, dumps, holds_more_values, loads
@@ -39,6 +39,7 @@ class Malformed:
 
     id: RequestId
     error: RpcError
+    frame: bytes = field(repr=False)  # empty if it was over a limit
 
 
 Message = Request | Notification | Response | Malformed
@@ -52,30 +53,32 @@ def parse(frame: bytes) -> Message:
     except ValueError as error:
         if frame.startswith(BOM_UTF8):
             return parse(frame.lstrip(BOM_UTF8))
-        return Malformed(None, RpcError(PARSE_ERROR, f"The message is not valid JSON: {error}"))
+        return Malformed(
+            None, RpcError(PARSE_ERROR, f"The message is not valid JSON: {error}"), frame
+        )
     if type(message) is not dict:
-        return _invalid(None, "A message must be one JSON object; batches are not supported")
+        return _invalid(None, "A message must be one JSON object; batches are not supported", frame)
     request_id = message.get("id")
     if request_id is not None and type(request_id) not in (int, str):
-        return _invalid(None, "The id must be a string or an integer")
+        return _invalid(None, "The id must be a string or an integer", frame)
     if message.get("jsonrpc") != "2.0":
-        return _invalid(request_id, 'The jsonrpc member must be "2.0"')
+        return _invalid(request_id, 'The jsonrpc member must be "2.0"', frame)
     method = message.get("method")
     if type(method) is str:
         if "id" in message:
             return Request(request_id, method, message.get("params"))
         return Notification(method, message.get("params"))
     if "method" in message or "id" not in message:
-        return _invalid(request_id, "The method must be a string")
+        return _invalid(request_id, "The method must be a string", frame)
     if "error" in message:
         return Response(request_id, None, RpcError.from_json(message["error"]))
     if "result" in message:
         return Response(request_id, message["result"], None)
-    return _invalid(request_id, "A message needs a method, a result or an error")
+    return _invalid(request_id, "A message needs a method, a result or an error", frame)
 
 
-def _invalid(request_id: RequestId, why: str) -> Malformed:
-    return Malformed(request_id, RpcError(INVALID_REQUEST, why))
+def _invalid(request_id: RequestId, why: str, frame: bytes = b"") -> Malformed:
+    return Malformed(request_id, RpcError(INVALID_REQUEST, why), frame)
 
 
 class LineDecoder:

@@ -38,3 +38,9 @@ def test_nesting_is_limited_exactly():
     assert dumps_within(loads("[" * MAX_DEPTH + "]" * MAX_DEPTH))
     with pytest.raises(ValueError, match="nested more than"):
         dumps_within(loads("[" * (MAX_DEPTH + 1) + "]" * (MAX_DEPTH + 1)))
+
+
+def test_a_malformed_line_is_kept_whole_however_it_arrives():
+    decoder = LineDecoder()
+    (message,) = [*decoder.feed(b"Wel"), *decoder.feed(b"come!"), *decoder.feed(b"\n")]
+    assert message.frame == b"Welcome!"

@@ -185,7 +185,7 @@ class Link:
                     elif isinstance(message, Request):
                         self._serve(message)
                     elif isinstance(message, Malformed) and data:  # else a crash cut it short
-                        self.stop(f"printed something that is not ACP: {self._junk(message, data)}")
+                        self.stop(f"printed something that is not ACP: {self._junk(message)}")
                         return
                 except (EndedError, StoreError):
                     pass  # the host has ended that session, and has said why
@@ -193,11 +193,8 @@ class Link:
                     why = self.redactor.clean(repr(error))
                     logger.warning("Skipped an invalid message from %s: %s", self.name, why)
 
-    def _junk(self, message: Malformed, data: bytes) -> str:
-        # The first line may be the end of a good message, so a later one is the better witness.
-        first, *lines = data.split(b"\n")[:-1] or [b""]
-        junk = (line for line in (*lines, first) if isinstance(jsonrpc.parse(line), Malformed))
-        text = without_controls(next(filter(bytes.strip, junk), b"").decode(errors="replace"))
+    def _junk(self, message: Malformed) -> str:
+        text = without_controls(message.frame.decode(errors="replace"))
         return str(self.redactor.clean(text)[:_EXCERPT_LENGTH] or message.error.message)
 
     async def _resolve(self, response: Response) -> None:
