@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from acp_host.host.backend import Backend
     from acp_host.host.caller import Caller
     from acp_host.host.host import Host
+    from acp_host.host.output import ToolCall
     from acp_host.host.peer import Peer
-    from acp_host.host.turn import Session, ToolCall, Turn
+    from acp_host.host.session import Session
+    from acp_host.host.turn import Turn
     from acp_host.protocol.capabilities import Capabilities
     from acp_host.protocol.errors import RpcError
     from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
@@ -47,7 +49,9 @@ _HOMES = {
     "host.caller": ["Caller"],
     "host.host": ["Host"],
     "host.peer": ["Peer"],
-    "host.turn": ["Session", "ToolCall", "Turn"],
+    "host.output": ["ToolCall"],
+    "host.session": ["Session"],
+    "host.turn": ["Turn"],
     "protocol.capabilities": ["Capabilities"],
     "protocol.errors": ["RpcError"],
     "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],

@@ -25,6 +25,17 @@ def loads(data: bytes | str) -> Any:
             raise error from None
 
 
+def loads_as_javascript(data: bytes) -> Any:
+    """Parse what JSON.parse would: half a surrogate pair stays, and so can meet its other half."""
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:
+        try:
+            return json.loads(data.decode(errors="replace"))
+        except RecursionError as error:
+            raise ValueError(error) from None
+
+
 def dumps(value: Any) -> bytes:
     """Serialize JSON, raising TypeError. Half a surrogate pair becomes U+FFFD."""
     try:

@@ -19,3 +19,19 @@ def default_log() -> Path:
     import platformdirs
 
     return platformdirs.user_log_path("acp-host", appauthor=False) / "host.log"
+
+
+def state_directory() -> Path:
+    import platformdirs
+
+    return platformdirs.user_state_path("acp-host", appauthor=False)
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """Replace a file in one step, with one that only this user can read."""
+    from tempfile import NamedTemporaryFile
+
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(data)
+    Path(file.name).replace(path)

@@ -15,7 +15,7 @@ from acp_host.audit.transcript import Act, Ask
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import FINAL_STATUSES, objects, text_of
-from acp_host.conversation.fold import Entity, terminal_output
+from acp_host.conversation.fold import Entity, terminal_text
 
 _COLOURS: Final = re.compile(r"\x1b\[[0-9;]*[mK]")
 _SPEAKERS: Final = {
@@ -74,7 +74,7 @@ def card_of(item: Entity | Ask | Act) -> Card:
         parts,
         item.id,
         item.child,
-        took=item.updated_at - item.at if finished else None,
+        took=item.updated_at - item.at if finished and item.at else None,
     )
 
 
@@ -134,7 +134,7 @@ def _tool_content(item: Json) -> Iterator[Part]:
 
 def _terminal(update: Json) -> Description:
     parts = _lines(update, cwd="Directory")
-    if output := terminal_output(update).decode(errors="replace"):
+    if output := terminal_text(update):
         parts.append(Part("code", _COLOURS.sub("", output), "Output"))
     status = ""
     if isinstance(ending := update.get("exitStatus"), dict):

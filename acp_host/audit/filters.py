@@ -12,11 +12,11 @@ from acp_host.audit import transcript
 from acp_host.audit.search import Condition, Hit, milliseconds, search
 from acp_host.audit.transcript import Ask, Item, TurnEnd, TurnInfo, TurnStart
 from acp_host.codec import well_formed
-from acp_host.conversation.events import Entry
+from acp_host.conversation.events import UNKNOWN_TIME, Entry
 from acp_host.conversation.fold import Entity, key_of
 from acp_host.store.database import Database
 from acp_host.store.log import LogReader
-from acp_host.store.sessions import Archived, SessionInfo, list_page
+from acp_host.store.sessions import Archived, SessionInfo, in_directories, list_page
 from acp_host.store.tables import MAX_SEQ, entities, permissions, sessions, storable, turns
 
 _PAGE: Final = 500
@@ -37,16 +37,18 @@ class Filter:
         """Whether something in a session matches, given the turn that it belongs to."""
         return (
             (self.since is None or at >= milliseconds(self.since))
-            and (self.until is None or at < milliseconds(self.until))
+            and (self.until is None or UNKNOWN_TIME < at < milliseconds(self.until))
             and (self.turns is None or (turn is not None and turn.turn in self.turns))
             and (self.actor is None or self.actor in (actor, turn and turn.actor))
             and (self.message_id is None or self.message_id in (*ids, turn and turn.message_id))
         )
 
     def covers(self, cwd: str) -> bool:
-        return self.cwd is None or any(
-            (cwd + os.sep).startswith(prefix) for prefix in _prefixes(self.cwd)
-        )
+        """A client may have named either directory by its real path, or through a link."""
+        if self.cwd is None or cwd == self.cwd:
+            return True
+        roots = tuple(_spellings(os.path.expanduser(self.cwd)))
+        return os.path.isabs(cwd) and any(path.startswith(roots) for path in _spellings(cwd))
 
 
 class _Turns:
@@ -73,7 +75,7 @@ def find_sessions(
     conn: Connection, wanted: Filter, *, deleted: bool = False, archived: Archived = "exclude"
 ) -> Iterator[SessionInfo]:
     """The sessions in which something matches, most recently active first."""
-    conditions, cursor = list(_session_conditions(wanted)), None
+    conditions, cursor = list(_session_conditions(conn, wanted)), None
     while True:
         page = list_page(
             conn, *conditions, deleted=deleted, archived=archived, cursor=cursor, limit=_PAGE
@@ -128,7 +130,7 @@ def find_text(
         limit=limit,
         since=wanted.since,
         until=wanted.until,
-        of_session=list(_session_conditions(replace(wanted, since=None, until=None))),
+        of_session=list(_session_conditions(conn, replace(wanted, since=None, until=None))),
         of_entity=list(_entity_conditions(wanted)),
     )
 
@@ -204,11 +206,9 @@ def _span(
     return first.first_seq - 1, beyond.first_seq - 1 if beyond else MAX_SEQ
 
 
-def _session_conditions(wanted: Filter) -> Iterator[Condition]:
+def _session_conditions(conn: Connection, wanted: Filter) -> Iterator[Condition]:
     if wanted.cwd is not None:
-        directory = sessions.c.cwd + os.sep
-        # Not LIKE, which ignores letter case in SQLite.
-        yield or_(*(func.substr(directory, 1, len(p)) == p for p in _prefixes(wanted.cwd)))
+        yield in_directories(conn, wanted.covers)
     if wanted.message_id is not None:
         given = _stored(wanted.message_id)
         of_entity = select(entities.c.session).where(entities.c.id == given)
@@ -224,7 +224,7 @@ def _session_conditions(wanted: Filter) -> Iterator[Condition]:
         if wanted.since is not None:
             conditions.append(last >= milliseconds(wanted.since))
         if wanted.until is not None:
-            conditions.append(first < milliseconds(wanted.until))
+            conditions.append(first.between(UNKNOWN_TIME + 1, milliseconds(wanted.until) - 1))
         if wanted.turns is not None:
             conditions.append(turn.between(wanted.turns.start, wanted.turns.stop - 1))
         return and_(true(), *conditions)
@@ -247,9 +247,7 @@ def _session_conditions(wanted: Filter) -> Iterator[Condition]:
     yield or_(*ways)
 
 
-def _prefixes(directory: str) -> set[str]:
-    """A client may have named the directory by its real path, or through a link."""
-    path = os.path.expanduser(directory)
+def _spellings(path: str) -> set[str]:
     return {_stored(os.path.join(p, "")) for p in (os.path.abspath(path), os.path.realpath(path))}
 
 

@@ -53,6 +53,8 @@ _FACT_FIELDS: Final[dict[str, dict[str, type]]] = {
     Fact.ASKED: {"askId": str, "method": str, "params": dict},
     Fact.ANSWERED: {"askId": str, "result": object},
     Fact.NOTE: {"value": object},
+    Fact.ADOPTED: {"agent": str, "turns": int},
+    Fact.MOVED: {"cwd": str},
     Fact.CHILD: {"sessionId": str, "update": dict},
 }
 
@@ -135,6 +137,11 @@ def _check_meaning(event: Event, state: State) -> None:
     if event.kind == Fact.CREATED:
         created(fact["cwd"], records.optional_id(fact, "owner"))
         records.optional_id(fact, "forkedFrom")
+    elif event.kind == Fact.MOVED:
+        created(fact["cwd"], None)
+    elif event.kind == Fact.ADOPTED:
+        if type(at := fact.get("activeAt") or 0) is not int or not 0 <= at <= event.at:
+            raise ValueError(f'{event.kind} has no valid "activeAt"')
     elif event.kind == Fact.SETTINGS:
         _check_settings(fact)
     elif event.kind in (Fact.HELD, Fact.INSERTED):
@@ -154,8 +161,9 @@ def _check_meaning(event: Event, state: State) -> None:
 
 def _check_settings(fact: Json) -> None:
     records.optional_id(fact, "backend")
-    if not isinstance(fact.get("chosen", {}), dict):
-        raise ValueError(f'{Fact.SETTINGS} has no valid "chosen"')
+    for name in ("chosen", "configs", "setup"):
+        if not isinstance(fact.get(name, {}), dict):
+            raise ValueError(f'{Fact.SETTINGS} has no valid "{name}"')
     directories = fact.get("additionalDirectories") or []
     if not isinstance(directories, list) or not all(isinstance(d, str) for d in directories):
         raise ValueError(f'{Fact.SETTINGS} has no valid "additionalDirectories"')

@@ -42,14 +42,15 @@ def render(conn: Connection, session_id: str) -> Iterator[str]:
         "Owner": state.owner,
         "Backend": state.settings.get("backend"),
         "Forked from": state.forked_from,
-        "Started": moment(state.created_at),
+        "Logged since" if state.settings.get("adopted") else "Started": moment(state.created_at),
         "Deleted": state.deleted_at and moment(state.deleted_at),
     }
     yield "".join(f"- {name}: {_inline(value)}\n" for name, value in about.items() if value)
     for item in walk(conn, tip.key, state.head, plan_history=True):
         if isinstance(item, TurnStart):
             by = f" by {_inline(item.info.actor)}" if item.info.actor else ""
-            yield f"\n## Turn {item.info.turn}\n\nStarted{by} at {moment(item.info.started_at)}.\n"
+            began = "Turn" if item.info.adopted else f"Started{by} at"
+            yield f"\n## Turn {item.info.turn}\n\n{began} {moment(item.info.started_at)}.\n"
         elif isinstance(item, TurnEnd):
             yield _ending(conn, tip.key, item.info)
         else:
@@ -59,7 +60,7 @@ def render(conn: Connection, session_id: str) -> Iterator[str]:
 
 
 def _ending(conn: Connection, session: int, turn: TurnInfo) -> str:
-    took = "" if turn.ended_at is None else f" after {duration(turn.ended_at - turn.started_at)}"
+    took = f" after {duration(turn.ended_at - turn.started_at)}" if turn.ended_at else ""
     phrases = [turn.error or "", *usage_phrases(conn, session, turn)]
     rest = "".join(f" · {_inline(phrase)}" for phrase in phrases if phrase)
     return f"\n**{_inline(ending(turn.stop_reason, turn.last_seq is not None))}**{took}{rest}\n"

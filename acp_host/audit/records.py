@@ -13,7 +13,7 @@ from typing import IO, Any, Final, NamedTuple
 
 from acp_host.audit.worker import Progress, unwatched
 from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_within, loads
-from acp_host.conversation.events import Event, rfc3339, to_datetime
+from acp_host.conversation.events import UNKNOWN_TIME, Event, rfc3339, to_datetime
 from acp_host.conversation.fold import checked_id
 from acp_host.store.errors import StoreError
 from acp_host.store.tables import MAX_SEQ
@@ -78,7 +78,7 @@ def read_event(record: Json) -> Event:
     checked_id(update.get("sessionUpdate"), "sessionUpdate")
     return Event(
         _number(record, "seq"),
-        read_time(record, "at"),
+        UNKNOWN_TIME if record.get("at", ...) is None else read_time(record, "at"),
         None if record.get("turn") is None else _number(record, "turn"),
         optional_id(record, "messageId"),
         optional_id(record, "actor"),

@@ -1,4 +1,4 @@
-"""Search over prompts, answers, thoughts and tool calls."""
+"""Search over prompts, answers, thoughts, tool calls and terminals."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from sqlalchemy import CTE, ColumnElement, Connection, Row, Select, func, litera
 
 from acp_host.audit.query import Query, Span
 from acp_host.codec import well_formed
-from acp_host.conversation.events import MESSAGE_TYPES, to_datetime
+from acp_host.conversation.events import MESSAGE_TYPES, UNKNOWN_TIME, known_time
 from acp_host.store import history
 from acp_host.store.database import Database
 from acp_host.store.tables import IS_OPEN, MAX_SEQ, entities, position, sessions, storable
@@ -19,7 +19,7 @@ from acp_host.store.terms import searchable
 
 Condition = ColumnElement[bool]
 
-_SEARCHED: Final = entities.c.type.in_([*sorted(MESSAGE_TYPES), "tool_call"])
+_SEARCHED: Final = entities.c.type.in_([*sorted(MESSAGE_TYPES), "tool_call", "terminal"])
 _FIRST_PAGE: Final = 64
 _LARGEST_PAGE: Final = 65536
 _ROWS_AT_ONCE: Final = 32
@@ -35,10 +35,10 @@ class Hit:
     deleted: bool
     turn: int | None
     child: str  # the subagent session that it belongs to, or ""
-    type: str  # user_message, agent_message, agent_thought or tool_call
+    type: str  # user_message, agent_message, agent_thought, tool_call or terminal
     id: str
     seq: int  # of the entity's first event
-    time: datetime
+    time: datetime | None  # None if it was adopted
     snippet: str  # one line of stored text, not yet safe for a terminal or a page
     matches: list[Span]  # (start, end) in `snippet`, in order and not overlapping
 
@@ -74,7 +74,7 @@ def search(
     if since is not None:
         conditions.append(entities.c.at >= milliseconds(since))
     if until is not None:
-        conditions.append(entities.c.at < milliseconds(until))
+        conditions.append(entities.c.at.between(UNKNOWN_TIME + 1, milliseconds(until) - 1))
 
     parts = _candidates(database, conn, query)
     chosen = None
@@ -176,6 +176,6 @@ def _hit(conn: Connection, query: Query, row: Row[Any]) -> Hit | None:
         entity.turn,
         *entity.key,
         entity.seq,
-        to_datetime(entity.at),
+        known_time(entity.at),
         *found,
     )

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from acp_host.codec import Json
 from acp_host.conversation import asks
-from acp_host.conversation.events import Event, Fact, expand, objects
+from acp_host.conversation.events import UNKNOWN_TIME, Event, Fact, expand, objects
 from acp_host.conversation.fold import Entity, fold
 from acp_host.store import history
 from acp_host.store.log import LogReader
@@ -25,6 +25,8 @@ _ACTS: Final = {
     Fact.DELETED: "Deleted",
     Fact.RESTORED: "Restored",
     Fact.DROPPED: "Prompt dropped",
+    Fact.ADOPTED: "Adopted from the agent's own history",
+    Fact.MOVED: "Moved",
 }
 _PLAN_KINDS: Final = ("plan_update", "plan_removed")
 # The events that are items in their own right, in a walk with `plan_history`.
@@ -57,6 +59,11 @@ class TurnInfo:
     context_size: int | None = None
     total_cost: float | None = None  # of the session so far
     currency: str | None = None
+
+    @property
+    def adopted(self) -> bool:
+        """Whether it came from an agent's replay, which has no times and no actors."""
+        return self.started_at == UNKNOWN_TIME
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,8 +231,8 @@ def facts(conn: Connection, session: int, seq: int, after: int, until: int) -> I
             answer = next((a for a in answers if a.update["askId"] == fact["askId"]), None)
             yield Ask(event.seq, event.turn, event.at, fact["method"], fact["params"], answer)
         else:
-            reason = f" ({fact['reason']})" if "reason" in fact else ""
-            label = _ACTS[event.kind] + reason
+            detail = fact.get("reason") or fact.get("agent") or fact.get("cwd")
+            label = _ACTS[event.kind] + (f" ({detail})" if detail else "")
             prompt = _held_prompt(conn, session, event) if event.kind == Fact.DROPPED else None
             yield Act(event.seq, event.turn, event.at, event.actor, label, prompt)
 

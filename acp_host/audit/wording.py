@@ -3,7 +3,9 @@
 import re
 from typing import Final
 
-from acp_host.conversation.events import to_datetime
+from acp_host.conversation.events import UNREPORTED_END, known_time
+
+UNDATED: Final = "adopted, time unknown"
 
 # DEL, C1, line separators and the controls that reorder text. JSON leaves these unescaped.
 CONTROLS_BEYOND_C0: Final = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
@@ -16,6 +18,7 @@ _ENDINGS: Final = {
     "refusal": "Refused",
     "cancelled": "Cancelled",
     "error": "Failed",
+    UNREPORTED_END: "Went quiet",
 }
 _OUTCOMES: Final = {
     "allow_once": ("allowed", "Allowed once"),
@@ -35,7 +38,8 @@ def visible(text: str) -> str:
 
 
 def moment(at: int) -> str:
-    return f"{to_datetime(at):%Y-%m-%d %H:%M:%S} UTC"
+    time = known_time(at)
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC" if time else UNDATED
 
 
 def duration(milliseconds: int) -> str:

@@ -10,9 +10,8 @@ from urllib.parse import quote, unquote
 
 from acp_host.codec import Json
 from acp_host.conversation.events import objects
+from acp_host.host.relay_session import MASK, SECRET_NAME
 
-_MASK: Final = "[hidden]"
-_SECRET_NAME: Final = re.compile("key|token|secret|pass|cred|auth|cookie", re.IGNORECASE)
 _PUBLIC_NAME: Final = re.compile("USER|LOGNAME|HOSTNAME|LANG|LANGUAGE|LC_.*|.*TERM|.*PATH")
 _IN_URL: Final = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]+=([^&#\s]{8,})")
 # A shorter value would hide ordinary words and numbers.
@@ -29,7 +28,7 @@ class Redactor:
     def add_environment(self, env: Mapping[str, str]) -> None:
         """A key can have any name, so every long value is hidden unless it is plainly none."""
         for name, value in env.items():
-            if _SECRET_NAME.search(name):
+            if SECRET_NAME.search(name):
                 self._add(value)
             elif not _PUBLIC_NAME.fullmatch(name) and not os.path.isabs(value):
                 self._add(value, _SHORTEST_VALUE)
@@ -38,17 +37,19 @@ class Redactor:
     def add_arguments(self, arguments: Sequence[str]) -> None:
         for before, argument in pairwise(["", *arguments]):
             name, _, value = argument.replace(": ", "=", 1).partition("=")
-            if before.startswith("-") and "=" not in before and _SECRET_NAME.search(before):
+            if before.startswith("-") and "=" not in before and SECRET_NAME.search(before):
                 self._add(argument)
-            elif _SECRET_NAME.search(name):
+            elif SECRET_NAME.search(name):
                 self._add(value)
             self._add_from_url(argument)
 
     def add_servers(self, servers: Iterable[Json]) -> None:
-        for server in servers:
-            for pair in (*objects(server.get("env")), *objects(server.get("headers"))):
-                self._add(pair["value"])
-                self._add_from_url(pair["value"])
+        for server in objects([*servers]):
+            for given in (server.get("env"), server.get("headers")):
+                pairs = [pair.get("value") for pair in objects(given)]
+                for value in map(str, given.values() if isinstance(given, dict) else pairs):
+                    self._add(value)
+                    self._add_from_url(value)
             arguments = server.get("args")
             self.add_arguments(list(map(str, arguments)) if isinstance(arguments, list) else [])
             self._add_from_url(str(server.get("url")))
@@ -62,6 +63,15 @@ class Redactor:
             self.add_arguments([f"{name}={value}"])
             if "://" not in value and not os.path.isabs(value):
                 self._add(value, _SHORTEST_UNNAMED)
+
+    def add_payload(self, value: Any) -> None:
+        """Every text in what a login or a provider's settings carry."""
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                self.add_payload(item)
+        elif isinstance(value, str):
+            self._add_from_url(value)
+            self.add_key(value)
 
     def add_key(self, value: object) -> None:
         # A short key is a placeholder for a local server, such as "none" or "ollama".
@@ -79,7 +89,7 @@ class Redactor:
         if self._pattern is None:
             longest_first = sorted(self._secrets, key=len, reverse=True)
             self._pattern = re.compile("|".join(map(re.escape, longest_first)))
-        return self._pattern.sub(_MASK, value)
+        return self._pattern.sub(MASK, value)
 
     def _add_from_url(self, text: str) -> None:
         for password, parameter in _IN_URL.findall(text):

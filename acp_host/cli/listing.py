@@ -19,9 +19,9 @@ from acp_host.cli.times import local_time
 if TYPE_CHECKING:
     from acp_host.store.sessions import SessionInfo
 
-_HEADINGS: Final = ("SESSION", "UPDATED", "TURNS", "DIRECTORY", "TITLE")
-_STYLES: Final = ("cyan", "dim", "", "dim", "")
-_MINTED_ID: Final = re.compile(r"sess_[0-9a-f]{20}")
+_HEADINGS: Final = ("SESSION", "UPDATED", "TURNS", "AGENT", "DIRECTORY", "TITLE")
+_STYLES: Final = ("cyan", "dim", "", "dim", "dim", "")
+_MINTED_ID: Final = re.compile(r"sess_[0-9a-f]{20}|[0-9a-f-]{36}|ses_\w{26}")
 _SHORT_ID: Final = 13
 _MEASURED_ROWS: Final = 200
 _SHORTEST_DIRECTORY: Final = 10
@@ -54,6 +54,7 @@ def list_sessions(
 
 def session_marks(info: "SessionInfo") -> list[str]:
     marks = {"deleted": info.deleted_at, "archived": info.archived_at, "busy": info.busy}
+    marks["adopted"] = info.adopted
     return [name for name, holds in marks.items() if holds]
 
 
@@ -64,7 +65,10 @@ def _cells(info: "SessionInfo") -> list[str]:
         name = name[:_SHORT_ID]  # a prefix is enough, and leaves room for the title
     if is_screen() and directory.is_relative_to(Path.home()):
         directory = "~" / directory.relative_to(Path.home())
-    values = name, local_time(info.updated_at), info.turns, directory, title
+    agent = (info.agent or "").rpartition("/")[2] if is_screen() else info.agent or ""
+    if info.agent_session_id not in (None, info.session_id):
+        agent += f" ({info.agent_session_id})"
+    values = name, local_time(info.updated_at), info.turns, agent, directory, title
     return list(map(safe_line, values))
 
 
@@ -76,18 +80,19 @@ def _print_table(rows: Iterator[list[str]]) -> bool:
     if not first:
         return False
     widths = [max(map(cell_len, column)) for column in zip(_HEADINGS, *first, strict=True)]
+    shown = [0, 1, 2, *([3] if any(row[3] for row in first) else []), 4, 5]
     if fitted := is_screen():
-        room = shutil.get_terminal_size().columns - sum(widths[:3]) - 2 * 4
-        widths[3] = min(widths[3], max(_SHORTEST_DIRECTORY, room // 3, room - widths[4]))
-        widths[4] = max(_SHORTEST_TITLE, room - widths[3])
+        room = shutil.get_terminal_size().columns - sum(widths[c] + 2 for c in shown[:-2]) - 2
+        widths[4] = min(widths[4], max(_SHORTEST_DIRECTORY, room // 3, room - widths[5]))
+        widths[5] = max(_SHORTEST_TITLE, room - widths[4])
     page = standard_page()
     for number, row in enumerate(chain([list(_HEADINGS)], first, rows)):
-        if fitted and cell_len(row[3]) > widths[3]:
-            row[3] = "…" + set_cell_size(row[3][::-1], widths[3] - 1)[::-1]
         if fitted and cell_len(row[4]) > widths[4]:
-            row[4] = set_cell_size(row[4], widths[4] - 1) + "…"
+            row[4] = "…" + set_cell_size(row[4][::-1], widths[4] - 1)[::-1]
+        if fitted and cell_len(row[5]) > widths[5]:
+            row[5] = set_cell_size(row[5], widths[5] - 1) + "…"
         row[2] = row[2].rjust(widths[2])
-        for column in range(4):
+        for column in range(5):
             row[column] += " " * max(2, widths[column] + 2 - cell_len(row[column]))
-        page.line(*zip(row, _STYLES if number else ["bold"] * len(row), strict=True))
+        page.line(*((row[c], _STYLES[c] if number else "bold") for c in shown))
     return True

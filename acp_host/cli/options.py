@@ -67,6 +67,7 @@ def make_host(
     import logging
 
     from acp_host.backends.spec import SpecError, load_backend
+    from acp_host.cli import recipes
     from acp_host.host.host import Host
     from acp_host.host.mistakes import DeclarationError
     from acp_host.transports import stdio
@@ -80,5 +81,7 @@ def make_host(
         host = Host(loaded, db, **settings)
     except (SpecError, DeclarationError, stdio.ReservedError) as error:
         raise click.UsageError(str(error)) from None
+    recipe = recipes.Recipe.here(backend, agent_command)
+    host.on_named = lambda name: recipes.save(host.store.database.name, name, recipe)
     gc.freeze()  # so that no collection stalls a stream to look through every module
     return host

@@ -35,16 +35,16 @@ from acp_host.conversation.events import (
     Fact,
     Run,
     expand,
+    known_time,
     rfc3339,
     text_block,
-    to_datetime,
     unwrap,
 )
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
 from acp_host.store.database import Database
 from acp_host.store.log import LogReader
-from acp_host.store.sessions import SessionInfo, load_tip
+from acp_host.store.sessions import INFO, SessionInfo, load_tip
 from acp_host.store.tables import sessions
 
 T = TypeVar("T", Item, Entry)
@@ -82,7 +82,7 @@ class Subject:
             state = State()
             for entry in LogReader(tip.key).entries(conn, at):
                 state.apply(entry)
-        row = conn.execute(select(sessions).where(sessions.c.key == tip.key)).one()._asdict()
+        row = conn.execute(INFO.where(sessions.c.key == tip.key)).one()._asdict()
         then = ("title", "turns", "head", "busy", "updated_at", "archived_at", "deleted_at")
         row |= {name: getattr(state, name) for name in then}
         info = SessionInfo.from_row(SimpleNamespace(**row))
@@ -177,6 +177,8 @@ class Transcript(Output):
             events = f"as it stood at {info.head:,} of {events}"
         facts = [info.cwd, counted(info.turns, "turn"), events, *session_marks(info)]
         self._page.line((info.session_id, "cyan"), (f" · {' · '.join(facts)}", "dim"))
+        if info.agent:
+            self._page.line((f"{info.agent} has it as {info.agent_session_id}", "dim"))
         for item in self.subject.items():
             self._item(item)
 
@@ -253,8 +255,8 @@ class Transcript(Output):
 
     def _end(self, turn: TurnInfo) -> None:
         words, style = describe.stop(turn.stop_reason, turn.error)
-        took = duration((turn.ended_at or turn.started_at) - turn.started_at)
-        facts = [words, took, *usage_phrases(self.subject.conn, self.subject.key, turn)]
+        took = [duration(turn.ended_at - turn.started_at)] if turn.ended_at else []
+        facts = [words, *took, *usage_phrases(self.subject.conn, self.subject.key, turn)]
         self._renderer.note(f"── {' · '.join(facts)} · event {turn.last_seq}", style)
 
 
@@ -292,15 +294,15 @@ def _item_json(item: Item) -> Json:
             "request": item.params,
             "result": item.answer and item.answer.update["result"],
         }
-    turn = record(item.info)
+    turn = record(item.info) | {"adopted": item.info.adopted}
     if isinstance(item, TurnEnd):
         return {"type": "turn_end", "seq": item.seq, **turn}
-    known = {name: turn[name] for name in ("turn", "message_id", "actor", "started_at")}
+    known = {name: turn[name] for name in ("turn", "message_id", "actor", "started_at", "adopted")}
     return {"type": "turn_start", "seq": item.seq, **known}
 
 
 def _time(at: int) -> str:
-    return local_time(to_datetime(at), "%Y-%m-%d %H:%M:%S")
+    return local_time(known_time(at), "%Y-%m-%d %H:%M:%S")
 
 
 def _goes_to_a_file() -> bool:

@@ -7,6 +7,8 @@ from typing import Any, Final
 
 import click
 
+from acp_host.audit.wording import UNDATED
+
 _DAY: Final = 86400
 _UNITS: Final = {
     name: seconds
@@ -95,8 +97,8 @@ def _time(clock: re.Match[str]) -> time:
     return time.fromisoformat(f"{hour:02}{clock['rest']}{'Z' if zone.isalpha() else zone}")
 
 
-def local_time(moment: datetime, spelling: str = "%Y-%m-%d %H:%M") -> str:
-    return moment.astimezone().strftime(spelling)
+def local_time(moment: datetime | None, spelling: str = "%Y-%m-%d %H:%M") -> str:
+    return moment.astimezone().strftime(spelling) if moment else UNDATED
 
 
 class When(click.ParamType[datetime]):

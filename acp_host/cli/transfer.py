@@ -13,7 +13,7 @@ import click
 from acp_host.audit.wording import visible
 from acp_host.cli import terminal
 from acp_host.cli.files import JSON_LINES, OUTPUT, replacing
-from acp_host.cli.options import db_option, option
+from acp_host.cli.options import db_option, make_host, option
 
 if TYPE_CHECKING:
     from acp_host.store.database import Database
@@ -80,34 +80,78 @@ def _document(database: "Database", prefix: str | None, form: str) -> Generator[
             yield visible(piece).encode()
 
 
-@click.command("import")
-@click.argument("file", type=JSON_LINES)
-@db_option
-def import_(file: IO[str], db: str | None) -> None:
-    """Read an export. FILE may be - for standard input.
+class _FileOrAgent(click.Command):
+    """Click drops `--`, which alone tells an agent's command of one word from a file."""
 
-    Each session arrives whole or not at all. Importing again changes nothing, except that a
-    later export of the same session extends it.
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["agent_command"] = tuple(args[at + 1 :])
+        return rest
+
+
+@click.command("import", cls=_FileOrAgent)
+@click.argument("file", type=JSON_LINES, required=False, metavar="FILE | -- AGENT COMMAND...")
+@db_option
+def import_(file: IO[str] | None, db: str | None, agent_command: tuple[str, ...]) -> None:
+    """Read an export, or adopt all of an agent's own sessions. FILE may be - for standard input.
+
+    Each session in a file arrives whole or not at all. Importing again changes nothing, except
+    that later turns extend a session.
     """
+    if (file is None) != bool(agent_command):
+        raise click.UsageError("Give either a file, or -- and an agent's command")
+    results: Counter[str] = Counter()
+    try:
+        if file:
+            _import_file(file, db, results)
+        else:
+            _import_agent(agent_command, db, results)
+    finally:
+        for result, number in results.items():
+            click.echo(f"{terminal.counted(number, 'session')} {result}")
+    if results["refused"] or results["failed"]:
+        sys.exit(1)
+
+
+def _import_agent(command: tuple[str, ...], db: str | None, results: Counter[str]) -> None:
+    import asyncio
+
+    from acp_host.host.agent_import import importer
+    from acp_host.protocol.errors import RpcError
+
+    async def take_all() -> None:
+        async with importer(make_host(db, None, command)) as agent:
+            rows = await agent.rows()
+            if not rows:
+                click.echo("The agent lists no sessions.")
+            for number, row in enumerate(rows, 1):
+                result, reason = await agent.take(row)
+                results[result] += 1
+                about = f"{row['sessionId']} {row.get('title') or ''}"[:100].strip()
+                line = f"[{number}/{len(rows)}] {result}: {about}" + (reason and f": {reason}")
+                click.echo(terminal.safe_line(line), err=True)
+
+    try:
+        asyncio.run(take_all())
+    except RpcError as error:
+        raise click.ClickException(visible(error.message)) from None
+
+
+def _import_file(file: IO[str], db: str | None, results: Counter[str]) -> None:
     from acp_host.audit.importing import import_lines
     from acp_host.audit.records import Lines
     from acp_host.locations import default_database
     from acp_host.store.database import Database
 
-    results: Counter[str] = Counter()
     size = os.fstat(file.fileno()).st_size or None
-    with Database.open(default_database() if db is None else db) as database:
-        try:
-            with terminal.progress("Importing", size) as advance:
-                lines = Lines(file, advance)
-                for outcome in import_lines(database, lines):
-                    results[outcome.result] += 1
-                    if outcome.reason:
-                        click.echo(terminal.safe_line(outcome.reason), err=True)
-        finally:
-            for result, number in results.items():
-                click.echo(f"{terminal.counted(number, 'session')} {result}")
+    with (
+        Database.open(default_database() if db is None else db) as database,
+        terminal.progress("Importing", size) as advance,
+    ):
+        for outcome in import_lines(database, Lines(file, advance)):
+            results[outcome.result] += 1
+            if outcome.reason:
+                click.echo(terminal.safe_line(outcome.reason), err=True)
     if not results:
         raise click.ClickException("There is no session in the file")
-    if results["refused"]:
-        sys.exit(1)

@@ -23,6 +23,9 @@ class Fact:
     ANSWERED: Final = "_host/answered"  # askId, result
     NOTE: Final = "_host/note"  # noteId, value: a backend's private state
     CHILD: Final = "_host/child"  # sessionId, update: an update of a subagent's session
+    ADOPTED: Final = "_host/adopted"  # agent, turns, activeAt?: ends history from an agent's replay
+    RELAYED: Final = "_host/relayed"  # to: agent or client, method, and params, result or error
+    MOVED: Final = "_host/moved"  # cwd
     CANCELLED: Final = "_host/cancelled"
     CLOSED: Final = "_host/closed"
     ARCHIVED: Final = "_host/archived"
@@ -34,6 +37,10 @@ class Fact:
 # Marks an agent message in which the host itself speaks to the user.
 NOTICE_META: Final = "acp_host/notice"
 ID_PREFIX_META: Final = "acp_host/idPrefix"  # narrows a `session/list`
+# In an update's `_meta`: what else the notification that carried it had in its params.
+ENVELOPE_META: Final = "acp_host/envelope"
+UNKNOWN_TIME: Final = 0  # the `at` of adopted events
+UNREPORTED_END: Final = "_unreported"  # the stop reason of work whose end v1 has no way to report
 
 MESSAGE_CHUNKS: Final = {
     "user_message_chunk": "user_message",
@@ -51,7 +58,7 @@ class Event:
     """One update, at its place in a session's log."""
 
     seq: int
-    at: int  # milliseconds since the epoch
+    at: int  # milliseconds since the epoch, or UNKNOWN_TIME
     turn: int | None
     message_id: str | None
     actor: str | None
@@ -64,8 +71,8 @@ class Event:
         self.kind, self.last_seq = self.update["sessionUpdate"], self.seq
 
     @property
-    def time(self) -> datetime:
-        return to_datetime(self.at)
+    def time(self) -> datetime | None:
+        return known_time(self.at)
 
 
 @dataclass(slots=True)
@@ -173,6 +180,20 @@ def objects(value: Any) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def member(value: Any, *path: str) -> Any:
+    """What lies at a path through nested objects, or None."""
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def fork_point(prompt_id: str) -> Json:
+    """The cursor before a prompt."""
+    anchor = {"type": "user_message", "messageId": prompt_id, "position": "before"}
+    cursor = {"cursorId": prompt_id, "capabilities": {"fork": {}}, "anchor": anchor}
+    return {"sessionUpdate": "cursor_update", **cursor}
+
+
 def unwrap(update: Json) -> tuple[str, Json]:
     """The subagent session that an update belongs to ("" for none), and the update itself."""
     if update["sessionUpdate"] == Fact.CHILD:
@@ -188,5 +209,10 @@ def to_datetime(at: int) -> datetime:
     return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(milliseconds=at)
 
 
-def rfc3339(at: int) -> str:
-    return to_datetime(at).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+def known_time(at: int) -> datetime | None:
+    return None if at == UNKNOWN_TIME else to_datetime(at)
+
+
+def rfc3339(at: int) -> str | None:
+    time = known_time(at)
+    return time.isoformat(timespec="milliseconds").replace("+00:00", "Z") if time else None

@@ -284,6 +284,14 @@ def terminal_output(update: Json) -> bytes:
     return decode_output(output.get("data")) if isinstance(output, dict) else b""
 
 
+def terminal_text(update: Json) -> str:
+    return terminal_output(update).decode(errors="replace")
+
+
+def encode_output(text: str) -> str:
+    return b64encode(text.encode(errors="replace")).decode()
+
+
 def fold(entries: Iterable[Entry]) -> list[Entity]:
     """The conversation that these entries describe, in order of first appearance."""
     entities: dict[Key, Entity] = {}

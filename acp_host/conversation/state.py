@@ -103,7 +103,10 @@ class State:
                 self._apply_update(entry)
 
     def _apply_update(self, event: Event) -> None:
-        update, self.updated_at = event.update, event.at
+        update = event.update
+        # An adopted session keeps the agent's place in the list until it has a turn here.
+        if event.at and (self.in_turn or not self.settings.get("adopted")):
+            self.updated_at = event.at
         match event.kind:
             case "state_update":
                 self.status = update
@@ -130,6 +133,11 @@ class State:
                 self.deleted_at = self.archived_at = None
             case Fact.SETTINGS:
                 self.settings = self.settings | _without(fact, "sessionUpdate")
+            case Fact.MOVED:
+                self.cwd = fact["cwd"]
+            case Fact.ADOPTED:
+                self.settings = self.settings | {"adopted": True}
+                self.updated_at = fact.get("activeAt") or event.at
             case Fact.HELD:
                 prompt = {"seq": event.seq, "at": event.at, "actor": event.actor}
                 prompt |= {"key": fact.get("key"), "host": fact.get("host"), "size": len(event.raw)}

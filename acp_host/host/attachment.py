@@ -16,7 +16,7 @@ from acp_host.conversation.state import State
 from acp_host.host import replay, trust
 from acp_host.host.call import Call
 from acp_host.protocol import errors, to_v1
-from acp_host.protocol.dialect import Dialect, SharedFrames
+from acp_host.protocol.dialect import SharedFrames
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Response
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from acp_host.host.live import LiveSession
 
 _RETRY_DELAY: Final = 0.5
+_FOR_THE_AGENT: Final = {"additional_directories", "system_prompt"}
 _IN_SETUP: Final = ("config_option_update", "available_commands_update")
 
 
@@ -36,10 +37,10 @@ class Attachment:
     def __init__(self, connection: "Connection", live: "LiveSession") -> None:
         self.live = live
         self.peer = connection.peer
-        dialect = V1Dialect if connection.version == 1 else Dialect
-        self.dialect = dialect(live.id, self.peer.client)
+        self.dialect = connection.dialect_for(live.id)
         self.mcp_servers: list[Json] = []  # in memory only: they hold secrets
-        self.meta: Json | None = None
+        self.extra: Json = {}  # `_meta` and unknown fields, which may hold secrets too
+        self.deferred: Json | None = None  # its settings, while the session is another backend's
         self.prompts: dict[str, Call] = {}  # unanswered, by prompt ID
         self.retries: list[str] = []  # the IDs of other requests' prompts that it waits for
         self.passed: set[str] = set()  # asks that this client will not answer
@@ -47,6 +48,7 @@ class Attachment:
         self.detached = False
         self.connection = connection
         self._unused_servers: list[Json] = []
+        self._values: Json = {}
         self._cursor = 0
         self._streaming = False
         self._leaving = False
@@ -60,13 +62,37 @@ class Attachment:
         """Whether someone is there to watch the work and answer questions."""
         return self.peer.listening and not self._leaving and not self.peer.caller.read_only
 
-    def set_up(self, request: NewSession) -> None:
+    def set_up(self, request: NewSession, values: Json) -> None:
+        self._values = values
         if not self.peer.caller.local:
             # Both can name commands to run: agents read their launch options from `_meta`.
             self._unused_servers = request.mcp_servers or []
             return
-        self.mcp_servers = [{"type": "stdio", **server} for server in request.mcp_servers or ()]
-        self.meta = request.meta
+        self.mcp_servers, self.extra = request.mcp_servers or [], request.extra
+        if self.connection.lenient:  # advertised or not
+            given = request.model_dump(by_alias=True, exclude_none=True, include=_FOR_THE_AGENT)
+            self.extra |= given
+        else:
+            self.mcp_servers = [{"type": "stdio", **server} for server in self.mcp_servers]
+
+    async def configure_at_start(self) -> None:
+        """Set the options that came with the request to open the session."""
+        live, (values, self._values) = self.live, (self._values, {})
+        for name, value in values.items():
+            try:
+                if live.state.config.get(name, ...) != value:
+                    await live.submit(
+                        "configure", self.peer.caller.name, {"values": {name: value}}, self
+                    )
+            except RpcError:
+                if not self.connection.lenient:  # an agent ignores those that it cannot take
+                    raise
+
+    async def take_over(self) -> None:
+        """This client is about to give the session to its own backend, if another has it."""
+        settings, self.deferred = self.deferred, None
+        if settings:
+            await self.live.reopen(self.peer.caller.name, settings)
 
     async def submit(self, verb: str, *, wait: bool = True, **fields: Any) -> Json:
         """Run a command. With `wait`, what it caused is in the outbox when this returns."""
@@ -152,7 +178,7 @@ class Attachment:
         self.live.detach(self)
 
     def _answer_setup(self, call: Call, state: State, result: Json) -> None:
-        call.respond(result | self.dialect.setup(state))
+        call.respond(self.dialect.setup(state) | result)
         self._put(self.dialect.after_setup(state))
         self._put(trust.unused_servers_notice(self.dialect, self._unused_servers, not state.turns))
         self.connection.attachments[self.live.id] = self
@@ -238,10 +264,10 @@ class Attachment:
         if reason == "error":
             call.fail(RpcError.from_json(idle.get("error")))
         else:
-            extras = {name: idle[name] for name in ("usage", "_meta") if idle.get(name)}
-            call.respond(
-                {"stopReason": reason if reason in to_v1.STOP_REASONS else "end_turn"} | extras
-            )
+            # A wrapped agent's own reason is kept, as the client would get it directly.
+            kept = reason in to_v1.STOP_REASONS or (reason and self.dialect.agent_version)
+            extras = to_v1.omit(idle, "sessionUpdate", "state", "background", "error")
+            call.respond(extras | {"stopReason": reason if kept else "end_turn"})
 
     def _drop_prompt(self, prompt_id: str, reason: str) -> None:
         if call := self.prompts.pop(prompt_id, None):

@@ -12,7 +12,8 @@ from acp_host.protocol.errors import method_not_found
 
 if TYPE_CHECKING:
     from acp_host.host.peer import Peer
-    from acp_host.host.turn import Session, Turn
+    from acp_host.host.session import Session
+    from acp_host.host.turn import Turn
 
 Reply = Callable[["Turn"], Awaitable[str | None]]
 
@@ -26,10 +27,13 @@ class Backend:
     capabilities: Capabilities = Capabilities()
     config_options: Sequence[Json] = ()  # each with its default as `currentValue`
     commands: Sequence[Json] = ()
+    cancel_deadline: float = 2.0  # seconds that a cancelled `reply` has to stop
+    # For wrapped agents: `call` gets all that the host does not serve, and `open` a `RelaySession`.
+    relays: bool = False
 
     @property
     def name(self) -> str:
-        """Recorded with each session, so that a change of backend is noticed."""
+        """Recorded with each session. A client lists the sessions that have had this name."""
         return type(self).__name__
 
     async def reply(self, turn: "Turn") -> str | None:

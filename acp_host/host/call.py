@@ -1,5 +1,6 @@
 """A client's request, which is answered exactly once."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class Call:
         self.route: str | None = None  # the session on whose stream the response travels
         self.done = False
         self.prompt_id: str | None = None  # of the prompt that it waits for
+        self.relaying: asyncio.Task[None] | None = None  # while a wrapped agent has it
         self._outbox = outbox
         self._on_done = on_done
 

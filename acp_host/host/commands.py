@@ -5,23 +5,26 @@ their commit to its caller, so that an inbox reply goes into the same commit.
 """
 
 from collections.abc import Awaitable, Callable
-from hashlib import sha256
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import Json, dumps
 from acp_host.conversation.config import check_value, config_update, with_values
-from acp_host.conversation.events import Fact
-from acp_host.conversation.state import State
+from acp_host.conversation.events import Fact, member
+from acp_host.host import belonging
 from acp_host.host.backend import Backend
-from acp_host.protocol import errors, from_v1
+from acp_host.host.relay_session import RelaySession, relayed
+from acp_host.protocol import errors
 from acp_host.protocol.errors import RpcError
+from acp_host.protocol.to_v1 import omit
 from acp_host.store import sessions
 from acp_host.store.errors import StoreError
+from acp_host.store.journal import new_id
 
 if TYPE_CHECKING:
     from acp_host.host.attachment import Attachment
     from acp_host.host.runner import Runner
 
+STEER: Final = "_session/steering"
 MAX_HELD: Final = 100
 MAX_HELD_BYTES: Final = 128 * 1024 * 1024
 
@@ -41,38 +44,18 @@ def outage_error(cause: StoreError) -> RpcError:
     )
 
 
-def _declared(backend: Backend) -> str:
-    declaration = [backend.name, [*backend.config_options], [*backend.commands]]
-    return sha256(dumps(declaration)).hexdigest()[:16]
-
-
-def would_adjust(backend: Backend, state: State, settings: Json) -> bool:
-    wanted = settings | {"declared": _declared(backend)}
-    return any((state.settings.get(name) or None) != (v or None) for name, v in wanted.items())
-
-
-def adjust(runner: "Runner", actor: str | None, settings: Json) -> None:
-    """Record a client's settings, and this backend's options and commands if they are new."""
-    backend, state, journal = runner.live.host.backend, runner.state, runner.journal
-    if not would_adjust(backend, state, settings):
-        return
-    fact = {"sessionUpdate": Fact.SETTINGS, **settings, "declared": _declared(backend)}
-    if fact["declared"] == state.settings.get("declared"):
-        journal.add(fact, actor)
-        return
-    # Choices are kept even for options that this backend lacks, for when the other one is back.
-    chosen = state.settings.get("chosen", {}) | state.config
-    first = {} if state.turns else {"backend": backend.name}
-    journal.add(fact | first | {"chosen": chosen}, actor)
-    options = with_values(from_v1.config_options([*backend.config_options]), chosen)
-    if options != state.config_options:
-        journal.add(config_update(options))
-    if (commands := from_v1.commands([*backend.commands])) != state.commands:
-        journal.add({"sessionUpdate": "available_commands_update", "availableCommands": commands})
-
-
 async def _adjust(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
-    adjust(runner, command["actor"], command["settings"])
+    belonging.adjust(
+        runner.journal, runner.live.host.backend, command["actor"], command["settings"]
+    )
+
+
+async def _prepare(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+    runner.prepare(origin)
+
+
+async def _catch_up(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+    await runner.backend_session(origin, "catch_up")
 
 
 async def _prompt(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
@@ -100,21 +83,34 @@ async def _withdraw(runner: "Runner", command: Json, origin: "Attachment | None"
 
 async def _cancel(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
     runner.cancel(command["actor"])
+    if not runner.turn:
+        runner.report_state()
+    # Even with no turn: the agent may be at work that nothing has told the host of.
+    if isinstance(session := runner.open_session, RelaySession):
+        await runner.live.host.backend.notified(session, "session/cancel", command.get("extra", {}))
 
 
 async def _answer(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
     runner.questions.answer(command["askId"], command["result"], command["actor"])
 
 
-async def _configure(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+async def _configure(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
+    backend, result = runner.live.host.backend, Json()
     for config_id, value in command["values"].items():
         session = await runner.backend_session(origin)
-        with errors.as_invalid_params():
-            check_value(runner.state.config_options, config_id, value)
-        await runner.live.host.backend.configure(session, config_id, value)
-        await runner.settled()
-        options = with_values(runner.state.config_options, {config_id: value})
+        if backend.relays:
+            params = {**command.get("extra", {}), "configId": config_id, "value": value}
+            result = await backend.call(session, "session/set_config_option", params)
+            await runner.settled()
+            options = result.pop("configOptions")
+        else:
+            with errors.as_invalid_params():
+                check_value(runner.state.config_options, config_id, value)
+            await backend.configure(session, config_id, value)
+            await runner.settled()
+            options = with_values(runner.state.config_options, {config_id: value})
         runner.journal.add(config_update(options), command["actor"])
+    return result
 
 
 async def _retitle(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
@@ -124,12 +120,50 @@ async def _retitle(runner: "Runner", command: Json, origin: "Attachment | None")
 
 
 async def _call(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
-    backend = runner.live.host.backend
+    backend, method, params = runner.live.host.backend, command["method"], command["params"]
     if type(backend).call is Backend.call and type(backend).notified is Backend.notified:
-        raise errors.method_not_found(command["method"])
+        raise errors.method_not_found(method)
+    if "prompt" in command:
+        return {"result": await _steer(runner, command, origin)}
     session = await runner.backend_session(origin)
     hook = backend.notified if command.get("notification") else backend.call
-    return {"result": await hook(session, command["method"], command["params"])}
+    if not isinstance(session, RelaySession):
+        return {"result": await hook(session, method, params)}
+    fact = relayed("agent", method, params=omit(params, "sessionId"))
+    runner.journal.add(fact, command["actor"])
+    await runner.journal.flush()
+    try:
+        result = await hook(session, method, params)
+    except RpcError as error:
+        session.record("client", method, error=error.as_json())
+        raise
+    if not command.get("notification"):
+        session.record("client", method, result=result)
+    return {"result": result}
+
+
+async def _steer(runner: "Runner", command: Json, origin: "Attachment | None") -> Any:
+    """Words for the running turn. With none, they are a prompt, so the host knows of every turn."""
+    params, prompt, actor = command["params"], command["prompt"], command["actor"]
+    result = {"outcome": "promptRequired", "reason": "noRunningTurn"}
+    if runner.turn and (session := runner.open_session):
+        said = {"sessionUpdate": "user_message", "content": prompt["prompt"]}
+        runner.journal.add(said | {"messageId": prompt["promptId"]}, actor)
+        await runner.journal.flush()
+        meta = (params.get("_meta") or {}) | {"steering": {"idleBehavior": "promptRequired"}}
+        try:
+            result = await runner.live.host.backend.call(session, STEER, params | {"_meta": meta})
+        except RpcError as error:
+            await session.tell(f"The agent did not take that message: {error.message}")
+            raise
+        if member(result, "outcome") != "promptRequired":
+            return result
+        await session.tell("The turn was over before the agent could take that message.")
+        prompt = prompt | {"promptId": new_id("msg")}
+    if member(params, "_meta", "steering", "idleBehavior") == "promptRequired":
+        return result
+    await _prompt(runner, prompt | {"actor": actor}, origin)
+    return {"outcome": "startedNewTurn"}
 
 
 async def _end(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
@@ -153,6 +187,8 @@ _COMMANDS: Final[
     "cancel": _cancel,
     "answer": _answer,
     "adjust": _adjust,
+    "prepare": _prepare,
+    "catch_up": _catch_up,
     "configure": _configure,
     "retitle": _retitle,
     "call": _call,

@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import dumps_within
 from acp_host.host import methods, trust
+from acp_host.host.agent_sessions import AgentSessions
 from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
 from acp_host.host.caller import Caller
 from acp_host.host.peer import Peer, Send, serving
 from acp_host.protocol import errors
-from acp_host.protocol.capabilities import Capabilities, Client, negotiate
+from acp_host.protocol.capabilities import Agent, Capabilities, Client, negotiate
+from acp_host.protocol.dialect import Dialect
+from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Malformed, Message, Request, Response, error_frame
 from acp_host.protocol.requests import introduction
@@ -33,7 +36,9 @@ class Connection:
         self.peer = Peer(caller, routed)
         self.version = 0  # until `initialize` succeeds
         self.capabilities = Capabilities()
+        self.backend_agent: Agent | None = None  # whole, where `capabilities` has less of it
         self.attachments: dict[str, Attachment] = {}
+        self.agent_sessions = AgentSessions(host.backend, self.peer)
         self.ended = False  # nothing more can be sent
         self._changed = Signal()
         self._settled = False  # whether `initialize` can no longer be repeated
@@ -41,6 +46,15 @@ class Connection:
         self._tasks = Tasks()
         self._last_in_line: dict[str | None, asyncio.Task[None]] = {}
         self._sender = asyncio.create_task(self._send_all(send))
+
+    @property
+    def lenient(self) -> bool:
+        """Whether a wrapped agent, and not the host, judges what this client sends."""
+        return self.host.backend.relays and self.peer.caller.local
+
+    def dialect_for(self, session_id: str) -> Dialect:
+        dialect, agent = V1Dialect if self.version == 1 else Dialect, self.backend_agent
+        return dialect(session_id, self.peer.client, agent.version if agent else None)
 
     async def receive(self, message: Message) -> None:
         """Take one message. Waits only during the handshake, or if the client is far ahead."""
@@ -83,6 +97,7 @@ class Connection:
         # What was received must still take effect: it may be a cancel.
         await self._tasks.join(timeout=patience)
         await self._tasks.close()
+        await self.agent_sessions.close()
         self.peer.closed.set()
         for attachment in list(self.attachments.values()):
             attachment.detach()
@@ -90,9 +105,11 @@ class Connection:
         self._sender.cancel()
         await asyncio.wait([self._sender])
 
-    def apart(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
+    def apart(self, call: Call, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
         """Finish a call without holding up the session's later messages."""
-        self._spawn(self._guarded(call, work))
+        task = self._spawn(self._guarded(call, work))
+        task.add_done_callback(lambda _: work.close())
+        return task
 
     async def _send_all(self, send: Send) -> None:
         try:
@@ -161,20 +178,32 @@ class Connection:
         with errors.as_invalid_params():
             dumps_within(call.params)
         info, offered = introduction(call.params, version)
-        earlier, self.peer.client = self.peer.client, Client.read(version, info, offered)
+        earlier, self.peer.client = (
+            self.peer.client,
+            Client.read(version, info, offered, call.params),
+        )
         try:
             capabilities = await self.host.backend.initialize(self.peer)
         except BaseException:
             self.peer.client = earlier
             raise
         self.version, self.peer.initialized = version, True
+        names = capabilities.agent.names if capabilities.agent else (self.host.backend.name,)
+        self.peer.backend_names, self.backend_agent = names, capabilities.agent
+        if names and self.peer.caller.local:
+            self.host.on_named(names[0])
         self.capabilities = trust.offered_to(self.peer.caller, capabilities)
         return self.capabilities.as_result(version, self.peer.client)
 
     def _cancel_request(self, params: Any) -> None:
-        """Only a held prompt is worth withdrawing; any other request just runs to its end."""
+        """Withdraw a held prompt, or what was passed to a wrapped agent. The rest run on."""
+
+        async def take_back(call: Call) -> None:
+            if call.relaying and call.relaying.cancel():
+                call.fail(RpcError(errors.CANCELLED, "The request was cancelled"))
+            await methods.withdraw(self, call)
+
         request_id = params.get("requestId") if isinstance(params, dict) else None
         for call in list(self._calls):
-            is_prompt = isinstance(call.message, Request) and call.method == "session/prompt"
-            if is_prompt and getattr(call.message, "id", None) == request_id:
-                self._in_line(call, methods.withdraw(self, call))
+            if isinstance(call.message, Request) and call.message.id == request_id:
+                self._in_line(call, take_back(call))

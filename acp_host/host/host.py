@@ -36,8 +36,8 @@ class Host:
     `postgresql://` URL. Call `run_stdio`, or enter it with `async with` and call `serve`.
 
     Times are in seconds. `unattended` is how long work goes on with no client; `cancel_deadline`,
-    how long a cancelled backend has to stop; `stall_timeout`, how long a client may read nothing;
-    and `lease`, how long a paused process keeps its sessions.
+    how long a cancelled backend has to stop, in place of its own; `stall_timeout`, how long a
+    client may read nothing; and `lease`, how long a paused process keeps its sessions.
     """
 
     cluster: Cluster
@@ -49,7 +49,7 @@ class Host:
         *,
         max_protocol: int = LATEST_VERSION,
         unattended: float = 600.0,
-        cancel_deadline: float = 2.0,
+        cancel_deadline: float | None = None,
         stall_timeout: float = 120.0,
         lease: float = 15.0,
     ) -> None:
@@ -62,10 +62,14 @@ class Host:
         self.store = Store(db)
         self.max_protocol = max_protocol
         self.unattended = unattended
-        self.cancel_deadline = cancel_deadline
+        self.cancel_deadline = (
+            self.backend.cancel_deadline if cancel_deadline is None else cancel_deadline
+        )
         self.stall_timeout = stall_timeout
         self.lease = lease
         self.info: Json = {}  # shown by `acp-host status`
+        # Told the backend's name whenever this machine's user connects.
+        self.on_named: Callable[[str], None] = lambda name: None
         self.sessions: dict[str, LiveSession] = {}
         self.connections: set[Connection] = set()
         self.tasks = Tasks()
@@ -174,8 +178,8 @@ class Host:
             yield live
 
     @asynccontextmanager
-    async def new_session(self) -> AsyncIterator[LiveSession]:
-        live = LiveSession(self, new_session_id(), 0, State())
+    async def new_session(self, session_id: str | None = None) -> AsyncIterator[LiveSession]:
+        live = LiveSession(self, session_id or new_session_id(), 0, State())
         self.sessions[live.id] = live
         async with self.using(live):
             yield live

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Final
 import anyio
 
 from acp_host.codec import Json
+from acp_host.conversation.agent_note import AgentNote
 from acp_host.conversation.events import Entry, Fact, Run
 from acp_host.conversation.state import State
-from acp_host.host import commands, services
+from acp_host.host import belonging, commands, services
 from acp_host.host.errands import Errands
 from acp_host.host.liveness import Vigil
 from acp_host.host.posts import Posts
 from acp_host.host.runner import Runner
+from acp_host.host.session import Purpose
 from acp_host.protocol.dialect import SharedFrames
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
-from acp_host.store import sessions
+from acp_host.store import agents, sessions
 from acp_host.store.append import Tip
 from acp_host.store.coordination import Presence, Sighting
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
@@ -118,27 +120,60 @@ class LiveSession:
 
     # Commands.
 
-    async def create(self, cwd: str, creator: "Attachment", settings: Json, values: Json) -> Json:
+    async def create(
+        self, creator: "Attachment", settings: Json, adopting: AgentNote | None = None
+    ) -> Json:
         """Make the session, and return what the backend adds to the response."""
         await self.host.cluster.join()
         self._refuse_if_stopping()
         tip, caller = Tip(self.id, holder=self.host.id), creator.peer.caller
-        runner = self._run(tip)
-        runner.journal.add(created(cwd, caller.owner), caller.name)
-        commands.adjust(runner, caller.name, settings)
+        runner, backend = self._run(tip), self.host.backend
+        runner.journal.add(created(settings["cwd"], caller.owner), caller.name)
+        named = {"backend": next(iter(creator.peer.backend_names), backend.name)}
+        belonging.adjust(runner.journal, backend, caller.name, settings | named)
+        if adopting:  # in the first commit, so that an adoption that is cut short goes on later
+            runner.journal.add(adopting.as_fact())
         self.quiet_until = runner.state.head
-        await runner.journal.flush()
-        self.key = tip.key
         try:
-            session = await runner.backend_session(creator, new=True)
-            await self.submit("configure", caller.name, {"values": values}, creator)
+            await runner.journal.flush()
+        except BaseException:
+            self.creating, self.purged = False, True
+            self.changed.notify()
+            raise
+        self.key = tip.key
+        return await self.introduce(creator, "adopt" if adopting else "new")
+
+    async def introduce(self, creator: "Attachment", purpose: Purpose) -> Json:
+        """Have the backend open a session that no client knows of, or else remove it."""
+        self.creating = True
+        try:
+            runner = await self._own()
+            assert runner
+            session = await runner.backend_session(creator, purpose)
+            await creator.configure_at_start()
+            await runner.journal.flush()
         except BaseException:
             with anyio.CancelScope(shield=True), suppress(StoreError):
                 await self.discard()
             raise
-        self.creating = False
+        finally:
+            self.creating = False
+            self.changed.notify()
         self.clients_changed()
-        return {"_meta": session.result_meta} if session.result_meta else {}
+        return session.result()
+
+    async def rename(self, session_id: str) -> None:
+        """Give a session that is being made another ID, if that is unused."""
+        assert self.runner
+        journal, known = self.runner.journal, self.host.sessions
+        await journal.flush()
+        if session_id not in known and await self.host.store.writing(
+            lambda conn: agents.rename(conn, self.key, session_id)
+        ):
+            known[session_id] = known.pop(self.id)
+            self.id = journal.tip.session_id = session_id
+            for attachment in self.attachments:
+                attachment.dialect.address(session_id)
 
     async def discard(self) -> None:
         """Remove a session that no client has been told of."""
@@ -147,18 +182,14 @@ class LiveSession:
         store = self.host.store
         await store.writing(lambda conn: sessions.erase(store.database, conn, self.key))
 
-    async def reopen(self, attachment: "Attachment", settings: Json, values: Json) -> None:
-        """Close what a dead owner left open, and record what this client changes."""
+    async def reopen(self, actor: str, settings: Json | None) -> None:
+        """Close what a dead owner left open, and record what a client changes, if anything."""
         with suppress(StoreError):  # a database that cannot be written can still be replayed
             await self.host.cluster.save_presence()
             if self._is_orphaned:
                 await self._recover()
-            if commands.would_adjust(self.host.backend, self.state, settings):
-                await self.submit("adjust", attachment.peer.caller.name, {"settings": settings})
-        if any(self.state.config.get(name, ...) != value for name, value in values.items()):
-            await self.submit(
-                "configure", attachment.peer.caller.name, {"values": values}, attachment
-            )
+            if settings and belonging.would_adjust(self.host.backend, self.state, settings):
+                await self.submit("adjust", actor, {"settings": settings})
 
     def answer(self, ask_id: str, result: Json, actor: str) -> None:
         async def submit() -> None:

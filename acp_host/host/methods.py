@@ -1,19 +1,18 @@
 """What each ACP method does. Returning None leaves the answer to a later event."""
 
-import os.path
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import Json, dumps_within
 from acp_host.conversation.config import mode_option
-from acp_host.conversation.events import ID_PREFIX_META
-from acp_host.host import opening, trust
+from acp_host.host import adoption, listing, opening, passing
 from acp_host.host.attachment import Attachment
+from acp_host.host.backend import Backend
 from acp_host.host.call import Call
+from acp_host.host.peer import Peer
 from acp_host.protocol import errors, requests
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
-from acp_host.protocol.jsonrpc import Notification
 from acp_host.store import sessions
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import new_id
@@ -26,9 +25,12 @@ Handler = Callable[["Connection", Call], Awaitable[Any]]
 
 async def dispatch(connection: "Connection", call: Call) -> Any:
     handlers = _V1 if connection.version == 1 else _V2
-    handler = _extension if call.method.startswith("_") else handlers.get(call.method)
+    handler = handlers.get(call.method)
     if handler is None:
-        raise errors.method_not_found(call.method)
+        served = call.method in _V1 or call.method == "initialize"
+        if not (call.method.startswith("_") or (connection.lenient and not served)):
+            raise errors.method_not_found(call.method)
+        handler = passing.pass_on
     if call.session_id in connection.attachments and call.method not in _ABOUT_ANY_SESSION:
         call.route = call.session_id
     with errors.as_invalid_params():
@@ -41,32 +43,8 @@ async def dispatch(connection: "Connection", call: Call) -> Any:
 def _attachment(connection: "Connection", session_id: str) -> Attachment:
     attachment = connection.attachments.get(session_id)
     if attachment is None:
-        raise errors.session_not_found(session_id, "This connection has not opened the session")
+        raise errors.not_opened(session_id)
     return attachment
-
-
-async def _list(connection: "Connection", call: Call) -> Json:
-    request, caller = requests.ListSessions.read(call.params), connection.peer.caller
-    prefix = (request.meta or {}).get(ID_PREFIX_META)
-    named = [sessions.id_begins_with(prefix)] if isinstance(prefix, str) else []
-    with errors.as_invalid_params():
-        page = await connection.host.store.reading(
-            lambda conn: sessions.list_page(
-                conn,
-                *named,
-                cwd=request.cwd and os.path.normpath(request.cwd),
-                owner=caller.name if caller.role == "user" else None,
-                archived=request.archived or "exclude",
-                cursor=request.cursor,
-            )
-        )
-    rows = []
-    for info in page.sessions:
-        updated_at = info.updated_at.isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        row: Json = {"sessionId": info.session_id, "cwd": info.cwd, "updatedAt": updated_at}
-        optional = {"title": info.title, "additionalDirectories": info.additional_directories}
-        rows.append(row | _given(optional) | {"archived": info.archived_at is not None})
-    return {"sessions": rows} | _given({"nextCursor": page.next_cursor})
 
 
 def _given(fields: Json) -> Json:
@@ -74,21 +52,25 @@ def _given(fields: Json) -> Json:
 
 
 async def _prompt(connection: "Connection", call: Call) -> Json | None:
-    request = requests.Prompt.read(call.params)
+    request = requests.Prompt.read(call.params, connection.lenient)
     attachment = _attachment(connection, request.session_id)
-    for block in request.prompt:
+    for block in () if connection.lenient else request.prompt:
         if not connection.capabilities.takes(block):
             raise RpcError(INVALID_PARAMS, f"This agent does not take {block['type']} content")
+    await attachment.take_over()
     live, prompt_id = attachment.live, new_id("msg")
     key = request.idempotency_key if connection.version > 1 else None
     prompt = {"promptId": prompt_id, "prompt": request.prompt, "host": connection.host.id}
+    optional = {"key": key, "meta": request.meta}
+    if connection.lenient:
+        optional["extra"] = request.model_extra
+    if live.state.background:
+        optional["backend"] = next(iter(connection.peer.backend_names), None)
     call.prompt_id, attachment.prompts[prompt_id] = prompt_id, call
     live.origins[prompt_id] = attachment
     accepted = None
     try:
-        accepted = await attachment.submit(
-            "prompt", **prompt, **_given({"key": key, "meta": request.meta}), wait=False
-        )
+        accepted = await attachment.submit("prompt", **prompt, **_given(optional), wait=False)
     finally:
         if accepted is None or accepted["promptId"] != prompt_id:
             attachment.prompts.pop(prompt_id, None)
@@ -126,52 +108,80 @@ async def withdraw(connection: "Connection", call: Call) -> None:
 
 
 async def _cancel(connection: "Connection", call: Call) -> Json | None:
-    session_id = requests.SessionParams.read(call.params).session_id
+    request = requests.SessionParams.read(call.params)
+    session_id, extra = request.session_id, _given({"extra": request.extra})
     if session_id not in connection.attachments:
-        await _extension(connection, call)
+        await passing.pass_on(connection, call)
         return None
-    return await connection.attachments[session_id].submit("cancel", wait=False)
+    return await connection.attachments[session_id].submit("cancel", **extra, wait=False)
 
 
 async def _set_config_option(connection: "Connection", call: Call) -> Json:
     request = requests.SetConfigOption.read(call.params)
     attachment = _attachment(connection, request.session_id)
-    await attachment.submit("configure", values=opening.config_values(connection, [request]))
-    return {
-        "configOptions": attachment.dialect.setup(attachment.live.state).get("configOptions", [])
-    }
+    rest = await _configure(attachment, request, opening.config_values(connection, [request]))
+    options = attachment.dialect.setup(attachment.live.state).get("configOptions", [])
+    return rest | {"configOptions": options}
 
 
-async def _set_mode(connection: "Connection", call: Call) -> Json:
+async def _set_mode(connection: "Connection", call: Call) -> Json | None:
     request = requests.SetMode.read(call.params)
     attachment = _attachment(connection, request.session_id)
-    mode = mode_option(attachment.live.state.config_options)
-    if mode is None:
+    if mode := mode_option(attachment.live.state.config_options):
+        return await _configure(attachment, request, {mode["configId"]: request.mode_id})
+    if not connection.lenient:
         raise RpcError(INVALID_PARAMS, "This session has no modes")
-    return await attachment.submit("configure", values={mode["configId"]: request.mode_id})
+    await passing.pass_on(connection, call)
+    return None
+
+
+async def _set_model(connection: "Connection", call: Call) -> None:
+    if not connection.host.backend.relays:
+        raise errors.method_not_found(call.method)
+    await _attachment(connection, requests.SessionParams.read(call.params).session_id).take_over()
+    await passing.pass_on(connection, call)
+
+
+async def _configure(attachment: Attachment, request: requests.Params, values: Json) -> Json:
+    await attachment.take_over()
+    return await attachment.submit("configure", values=values, **_given({"extra": request.extra}))
 
 
 async def _change(connection: "Connection", session_id: str, verb: str, **fields: Any) -> Json:
     """Run a command on a session that this connection need not have opened."""
     if attachment := connection.attachments.get(session_id):
         return await attachment.submit(verb, **fields)
-    async with connection.host.session(session_id, connection.peer.caller) as live:
+    async with adoption.session(connection, session_id) as live:
         return await live.submit(verb, connection.peer.caller.name, fields)
 
 
 async def _set_title(connection: "Connection", call: Call) -> Json:
     request = requests.SetTitle.read(call.params)
-    return await _change(connection, request.session_id, "retitle", title=request.title)
+    result = await _change(connection, request.session_id, "retitle", title=request.title)
+    await passing.tell_agent(connection, call, "title")
+    return result
 
 
 async def _archive(connection: "Connection", call: Call) -> Json:
     session_id = requests.SessionParams.read(call.params).session_id
-    return await _change(connection, session_id, call.method.removeprefix("session/"))
+    result = await _change(connection, session_id, call.method.removeprefix("session/"))
+    await passing.tell_agent(connection, call, "archive")
+    return result
 
 
 async def _delete(connection: "Connection", call: Call) -> Json:
-    with suppress(UnknownSessionError):
-        await _change(connection, requests.SessionParams.read(call.params).session_id, "delete")
+    session_id, caller = requests.SessionParams.read(call.params).session_id, connection.peer.caller
+    try:
+        async with connection.host.session(session_id, caller) as live:
+            await live.submit("delete", caller.name, {}, connection.attachments.get(session_id))
+    except UnknownSessionError:
+        await passing.delete_unlogged(connection, call)
+        return {}
+    try:
+        await passing.tell_agent(connection, call, "delete")
+    except RpcError:
+        if live.state.turns:  # agents do not keep a session that is empty
+            raise
     return {}
 
 
@@ -180,7 +190,7 @@ async def _close(connection: "Connection", call: Call) -> Json:
     if attachment is not None:
         try:
             if not connection.peer.caller.read_only:
-                if await attachment.leave():
+                if await attachment.leave() and attachment.deferred is None:
                     await attachment.submit("close")
                 elif waiting := [*attachment.prompts, *attachment.retries]:
                     await attachment.submit("withdraw", prompts=waiting)
@@ -195,70 +205,61 @@ async def _close(connection: "Connection", call: Call) -> Json:
 
 async def _status(connection: "Connection", call: Call) -> Json:
     session_id = requests.SessionParams.read(call.params).session_id
-    async with connection.host.session(session_id, connection.peer.caller) as live:
+    async with adoption.session(connection, session_id) as live:
         if not live.is_open:
             return {"status": "saved"}
         state = {name: v for name, v in live.state.status.items() if name != "sessionUpdate"}
         return {"status": "open"} | ({"state": state} if connection.version > 1 else {})
 
 
-async def _login(connection: "Connection", call: Call) -> Json:
+async def _login(connection: "Connection", call: Call) -> Json | None:
     offered = [method.get("methodId") for method in connection.capabilities.auth_methods]
-    if not offered:
+    if not offered and not connection.lenient:
         raise errors.method_not_found(call.method)
     method_id = requests.Login.read(call.params).method_id
-    if method_id not in offered:
+    if method_id not in offered and not connection.lenient:
         raise RpcError(INVALID_PARAMS, f"There is no authentication method {method_id!r}")
-    return await connection.host.backend.login(connection.peer, method_id) or {}
+    return await _account(connection, call, True, lambda b, peer: b.login(peer, method_id))
 
 
-async def _logout(connection: "Connection", call: Call) -> Json:
-    if not connection.capabilities.logout:
+async def _logout(connection: "Connection", call: Call) -> Json | None:
+    offered = connection.capabilities.logout
+    return await _account(connection, call, offered, lambda b, peer: b.logout(peer))
+
+
+async def _auth_status(connection: "Connection", call: Call) -> Json | None:
+    offered = connection.capabilities.auth_status
+    return await _account(connection, call, offered, lambda b, peer: b.auth_status(peer))
+
+
+async def _account(
+    connection: "Connection",
+    call: Call,
+    offered: bool,
+    hook: Callable[[Backend, Peer], Awaitable[Json | None]],
+) -> Json | None:
+    """A wrapped agent gets the whole request, which may carry a key. It is never logged."""
+    backend = connection.host.backend
+    if not offered and not connection.lenient:
         raise errors.method_not_found(call.method)
-    return await connection.host.backend.logout(connection.peer) or {}
-
-
-async def _auth_status(connection: "Connection", call: Call) -> Json:
-    if not connection.capabilities.auth_status:
-        raise errors.method_not_found(call.method)
-    return await connection.host.backend.auth_status(connection.peer)
-
-
-async def _extension(connection: "Connection", call: Call) -> None:
-    """Pass a method to the backend. It may take long, so later messages do not wait for it."""
-    params = {} if call.params is None else call.params
-    if not isinstance(params, dict):
-        raise RpcError(INVALID_PARAMS, "The params must be an object")
-    trust.check_extension(connection.peer.caller, connection.capabilities, call)
-    attachment = None
-    if call.session_id is not None:
-        parents = (a for a in connection.attachments.values() if call.session_id in a.children)
-        attachment = next(parents, None) or _attachment(connection, call.session_id)
-
-    async def pass_on() -> None:
-        backend, notification = connection.host.backend, isinstance(call.message, Notification)
-        if attachment is None:
-            hook = backend.notified if notification else backend.call
-            call.respond(await hook(connection.peer, call.method, params))
-        else:
-            reply = await attachment.submit(
-                "call", method=call.method, params=params, notification=notification
-            )
-            call.respond(reply["result"])
-
-    connection.apart(call, pass_on())
+    if not backend.relays:
+        return await hook(backend, connection.peer) or {}
+    call.session_id = None
+    await passing.pass_on(connection, call)
+    return None
 
 
 async def _cancel_item(connection: "Connection", call: Call) -> None:
     requests.SessionParams.read(call.params)
-    await _extension(connection, call)
+    await passing.pass_on(connection, call)
 
 
 _SHARED: Final[dict[str, Handler]] = {
     "session/new": opening.new,
     "session/resume": opening.resume,
     "session/fork": opening.fork,
-    "session/list": _list,
+    "session/list": listing.list_sessions,
+    "session/options": passing.options,
     "session/prompt": _prompt,
     "session/cancel": _cancel,
     "session/set_config_option": _set_config_option,
@@ -273,6 +274,7 @@ _SHARED: Final[dict[str, Handler]] = {
 _V1: Final[dict[str, Handler]] = _SHARED | {
     "session/load": opening.resume,
     "session/set_mode": _set_mode,
+    "session/set_model": _set_model,
     "authenticate": _login,
     "logout": _logout,
 }

@@ -1,11 +1,13 @@
 """The methods that attach a client to a session: new, load, resume and fork."""
 
 import os.path
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
-from acp_host.host import trust
+from acp_host.conversation.state import State
+from acp_host.host import adoption, belonging, trust
 from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
 from acp_host.host.live import LiveSession
@@ -13,6 +15,7 @@ from acp_host.protocol import errors, requests
 from acp_host.protocol.capabilities import REPLAY_AFTER
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 from acp_host.store import copy
+from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_session_id
 
 if TYPE_CHECKING:
@@ -20,39 +23,41 @@ if TYPE_CHECKING:
 
 
 async def new(connection: "Connection", call: Call) -> None:
-    request = requests.NewSession.read(call.params)
+    request = requests.NewSession.read(call.params, connection.lenient)
     settings, values = _checked_settings(connection, request)
     async with connection.host.new_session() as live:
         attachment = Attachment(connection, live)
         try:
-            attachment.set_up(request)
-            result = await live.create(os.path.normpath(request.cwd), attachment, settings, values)
-            await attachment.start_new(call, result)
+            attachment.set_up(request, values)
+            await attachment.start_new(call, await live.create(attachment, settings))
         except BaseException:
             attachment.detach()
             raise
 
 
 async def resume(connection: "Connection", call: Call) -> None:
-    request = requests.ResumeSession.read(call.params)
+    request = requests.ResumeSession.read(call.params, connection.lenient)
     settings, values = _checked_settings(connection, request)
-    caller = connection.peer.caller
-    async with connection.host.session(request.session_id, caller) as live:
+    async with adoption.session(connection, request.session_id, request) as live:
         after = _replay_after(connection, call, request, live.state.head)
-        if not caller.read_only and os.path.realpath(request.cwd) != os.path.realpath(
-            live.state.cwd
-        ):
-            raise RpcError(INVALID_PARAMS, f"This session belongs to {live.state.cwd}")
+        if not _moves(connection, live.state, request.cwd):
+            del settings["cwd"]
         if call.method == "session/resume":
             call.route = live.id
-        await _attach(connection, live, call, request, settings, values, after, {})
+        async with _attaching(connection, live, request, settings, values) as attachment:
+            await attachment.configure_at_start()
+            await attachment.start(call, after, {})
+        # Only now, so that the replay waits for no agent. Another process may have it open.
+        if connection.lenient and attachment.deferred is None and not live.others:
+            with suppress(StoreError):
+                await attachment.submit("prepare", wait=False)
 
 
 async def fork(connection: "Connection", call: Call) -> None:
-    request = requests.ForkSession.read(call.params)
+    request = requests.ForkSession.read(call.params, connection.lenient)
     settings, values = _checked_settings(connection, request)
     host, caller, fork_id = connection.host, connection.peer.caller, new_session_id()
-    async with host.session(request.session_id, caller):
+    async with adoption.session(connection, request.session_id) as source:
         with errors.as_invalid_params():
             await host.store.writing(
                 lambda conn: copy.fork(
@@ -61,42 +66,58 @@ async def fork(connection: "Connection", call: Call) -> None:
                     request.session_id,
                     fork_id,
                     cursor_id=request.cursor_id,
-                    cwd=os.path.normpath(request.cwd),
+                    cwd=settings["cwd"],
                     owner=caller.owner,
                     actor=caller.name,
                 )
             )
     async with host.session(fork_id, caller) as live:
         try:
-            await _attach(
-                connection, live, call, request, settings, values, None, {"sessionId": fork_id}
-            )
+            async with _attaching(connection, live, request, settings, values) as attachment:
+                result: Json = {}
+                if host.backend.relays and attachment.deferred is None:
+                    whole = live.state.turns == source.state.turns
+                    result = await live.introduce(attachment, "fork" if whole else "cut")
+                await attachment.configure_at_start()
+                await attachment.start(call, None, result | {"sessionId": live.id})
         except RpcError:
             await live.discard()
             raise
 
 
-async def _attach(
+@asynccontextmanager
+async def _attaching(
     connection: "Connection",
     live: LiveSession,
-    call: Call,
     request: requests.NewSession,
     settings: Json,
     values: Json,
-    after: int | None,
-    result: Json,
-) -> None:
-    earlier = connection.attachments.get(live.id)
+) -> AsyncIterator[Attachment]:
+    earlier, peer = connection.attachments.get(live.id), connection.peer
     attachment = earlier or Attachment(connection, live)
     try:
-        attachment.set_up(request)
-        if not connection.peer.caller.read_only:
-            await live.reopen(attachment, settings, values)
-        await attachment.start(call, after, result)
+        # Opening another backend's session changes nothing in it.
+        own = not peer.caller.read_only and await belonging.belongs(live, peer.backend_names)
+        attachment.set_up(request, values if own else {})
+        attachment.deferred = None if own else settings
+        if not peer.caller.read_only:
+            await live.reopen(peer.caller.name, settings if own else None)
+        yield attachment
     except BaseException:
         if earlier is None:
             attachment.detach()
         raise
+
+
+def _moves(connection: "Connection", state: State, cwd: str) -> bool:
+    """Whether opening a session in this directory takes it there. Raises if it may not."""
+    caller = connection.peer.caller
+    if caller.read_only or os.path.realpath(cwd) == os.path.realpath(state.cwd):
+        return False
+    if caller.local and not state.busy and (connection.lenient or not os.path.isdir(state.cwd)):
+        return True
+    why = f"This session belongs to {state.cwd}. Open it there, or fork it into {cwd}"
+    raise RpcError(INVALID_PARAMS, why)
 
 
 def _replay_after(
@@ -123,7 +144,7 @@ def config_values(connection: "Connection", given: Iterable[requests.ConfigValue
     for option in given:
         is_boolean = isinstance(option.value, bool)
         declared = option.type or ("id" if connection.version == 1 else None)
-        if declared != ("boolean" if is_boolean else "id"):
+        if declared != ("boolean" if is_boolean else "id") and not connection.lenient:
             raise RpcError(
                 INVALID_PARAMS, "A config value's type must be 'id' or 'boolean', to match"
             )
@@ -133,19 +154,24 @@ def config_values(connection: "Connection", given: Iterable[requests.ConfigValue
 
 def _checked_settings(connection: "Connection", request: requests.NewSession) -> tuple[Json, Json]:
     """What to record about the session, and the config values to set."""
-    offered, caller = connection.capabilities, connection.peer.caller
-    directories = request.additional_directories or []
-    if directories and not offered.additional_directories:
-        raise RpcError(INVALID_PARAMS, "This agent does not take additional directories")
+    caller, directories = connection.peer.caller, request.additional_directories or []
+    if not connection.lenient:
+        _check_offered(connection, request)
     for directory in () if caller.read_only else (request.cwd, *directories):
         trust.check_directory(caller, directory)
-    for server in (request.mcp_servers or ()) if caller.local else ():
+    settings: Json = {"cwd": os.path.normpath(request.cwd), "additionalDirectories": directories}
+    if prompt := request.system_prompt:
+        settings["systemPrompt"] = {"mode": prompt.mode, "content": prompt.content}
+    return settings, config_values(connection, request.config_options or ())
+
+
+def _check_offered(connection: "Connection", request: requests.NewSession) -> None:
+    offered = connection.capabilities
+    if request.additional_directories and not offered.additional_directories:
+        raise RpcError(INVALID_PARAMS, "This agent does not take additional directories")
+    for server in (request.mcp_servers or ()) if connection.peer.caller.local else ():
         transport = server.get("type", "stdio" if connection.version == 1 else None)
         if transport not in offered.mcp or (transport == "sse" and connection.version > 1):
             raise RpcError(INVALID_PARAMS, f"This agent has no MCP transport {transport!r}")
-    settings: Json = {"additionalDirectories": directories}
-    if prompt := request.system_prompt:
-        if prompt.mode not in offered.system_prompt:
-            raise RpcError(INVALID_PARAMS, f"This agent cannot {prompt.mode} its system prompt")
-        settings["systemPrompt"] = {"mode": prompt.mode, "content": prompt.content}
-    return settings, config_values(connection, request.config_options or ())
+    if (prompt := request.system_prompt) and prompt.mode not in offered.system_prompt:
+        raise RpcError(INVALID_PARAMS, f"This agent cannot {prompt.mode} its system prompt")

@@ -86,6 +86,7 @@ class Peer:
     def __init__(self, caller: Caller, routed: bool = False) -> None:
         self.caller = caller
         self.client = Client()
+        self.backend_names: tuple[str, ...] = ()  # by which the log knows the backend that it has
         self.outbox = Outbox(routed)
         self.initialized = False  # until then, nothing may be sent to it
         self.listening = True  # until its input ends

@@ -19,9 +19,10 @@ class Questions:
         self._runner = runner
         self._journal = runner.journal
         self._answers: dict[str, Json | None] = {}
+        self._lasting: set[str] = set()
         self._answered = Signal()
 
-    async def ask(self, method: str, params: Json) -> Json:
+    async def ask(self, method: str, params: Json, outlives_turn: bool) -> Json:
         ask_id = new_id("ask")
         params = loads(dumps_within(params, MAX_DEPTH + 10))
         self._journal.add(
@@ -29,12 +30,15 @@ class Questions:
         )
         self._runner.report_state()
         self._answers[ask_id] = None
+        if outlives_turn:
+            self._lasting.add(ask_id)
         try:
             await self._answered.until(lambda: self._answers[ask_id] or self._journal.failure)
         finally:
             if not self._journal.failure:
                 self.answer(ask_id, asks.no_answer(method), None)
             result = self._answers.pop(ask_id)
+            self._lasting.discard(ask_id)
         # Nothing acts on a permission before the log says who gave it.
         await self._journal.flush()
         return result or asks.no_answer(method)
@@ -54,6 +58,11 @@ class Questions:
     def dismiss_all(self, actor: str | None) -> None:
         for ask_id, ask in self._runner.state.asked.items():
             self.answer(ask_id, asks.no_answer(ask["method"]), actor, report=False)
+
+    def end_turn(self) -> None:
+        for ask_id, ask in self._runner.state.asked.items():
+            if ask_id not in self._lasting:
+                self.answer(ask_id, asks.no_answer(ask["method"]), None, report=False)
 
     def dismiss_passed(self, audiences: Iterable[Presence]) -> None:
         """Give up on whatever every client has dismissed or cannot answer."""

@@ -4,7 +4,7 @@ import asyncio
 from typing import Final
 
 from acp_host.host.backend import Backend
-from acp_host.host.turn import Session
+from acp_host.host.session import Session
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.tasks import Signal, logger
 

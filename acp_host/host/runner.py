@@ -3,19 +3,23 @@
 import asyncio
 from collections import deque
 from collections.abc import Coroutine, Iterable
+from contextlib import suppress
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import Json
-from acp_host.conversation.events import Event, Fact, text_of
+from acp_host.conversation.events import Event, Fact, fork_point, text_of
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
-from acp_host.host import closing, commands
+from acp_host.conversation.titles import title_of
+from acp_host.host import belonging, closing, commands
 from acp_host.host.backend import Reply
 from acp_host.host.mistakes import awaitable
 from acp_host.host.questions import Questions
+from acp_host.host.relay_session import RelaySession, relayed
 from acp_host.host.residence import Residence
-from acp_host.host.turn import Session, Turn
+from acp_host.host.session import Purpose, Session
+from acp_host.host.turn import Turn
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.store import coordination
 from acp_host.store.errors import StoreError, UnknownSessionError
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
     from acp_host.host.attachment import Attachment
     from acp_host.host.live import LiveSession
 
-_TITLE_LENGTH: Final = 80
+_STOP_DEADLINE: Final = 2.0  # for a turn to end, when the host is stopping
 _RECENT_KEYS: Final = 256
 _STOPPED: Final = RpcError(INTERNAL_ERROR, "The host was stopped during this turn")
 _CRASHED: Final = RpcError(INTERNAL_ERROR, "The host stopped unexpectedly during this turn")
@@ -52,6 +56,7 @@ class Runner:
         self._ending: Json | None = None  # how the turn ends, once something has stopped it
         self._unprompted: deque[Reply] = deque()
         self._advancing = False
+        self._preparing = False
         self._winding_down = 0
         self._stopped = False
         self._taken: set[int] = set()
@@ -70,7 +75,7 @@ class Runner:
     # The queue.
 
     def enqueue(self, prompt: Json, actor: str) -> None:
-        free = not self.turn and not self.state.held and not self._stopped
+        free = not self.turn and not self.state.held and not (self._stopped or self._preparing)
         if free and prompt["host"] == self._host.id:
             self._insert(prompt, actor)
         else:
@@ -88,10 +93,10 @@ class Runner:
             )
 
     def _advance(self) -> None:
-        if self.turn or self._stopped or self._winding_down:
+        if self.turn or self._stopped or self._winding_down or self._preparing:
             return
         if self._unprompted:
-            self._begin(Turn(self, [], None, None), self._unprompted.popleft())
+            self._begin(Turn(self, [], None, {}), self._unprompted.popleft())
         elif self.state.held and not self._advancing:
             self._advancing = True
             self._spawn(self._take_next())
@@ -116,12 +121,15 @@ class Runner:
         prompt = held.update
         # One from the future is of unknown age: the clock has been set back.
         stale = not sender_is_running and abs(time() - held.at / 1000) > self._host.unattended
+        # Handing over would end the background work, which only a change of backend is worth.
+        backend = self.state.settings.get("backend")
+        stays = self.background and prompt.get("backend", backend) == backend
         # An imported prompt has run, or may yet run, where it came from.
         if stale or held.seq <= self.journal.tip.imported:
             self.drop([prompt["promptId"]], "expired", None)
             text = text_of(prompt["prompt"])
             closing.tell(self.journal, f"This prompt waited too long, and was not run:\n\n{text}")
-        elif sender_is_running and prompt["host"] != self._host.id and not self.background:
+        elif sender_is_running and prompt["host"] != self._host.id and not stays:
             # Only the sender's process has its client's backend, environment and MCP servers.
             self._stopped = True
             self.live.start_retiring(prompt["host"])
@@ -130,7 +138,8 @@ class Runner:
 
     def _insert(self, prompt: Json, actor: str | None) -> None:
         add, prompt_id, blocks = self.journal.add, prompt["promptId"], prompt["prompt"]
-        turn = Turn(self, blocks, actor, prompt.get("meta"))
+        extra = {"_meta": prompt["meta"]} if prompt.get("meta") else {}
+        turn = Turn(self, blocks, actor, extra | (prompt.get("extra") or {}))
         fact = {"sessionUpdate": Fact.INSERTED, "promptId": prompt_id}
         if key := prompt.get("key"):
             fact["key"], self.recent_keys[key] = key, prompt_id
@@ -138,10 +147,10 @@ class Runner:
                 del self.recent_keys[next(iter(self.recent_keys))]
         add(fact, actor)
         add({"sessionUpdate": "user_message", "messageId": prompt_id, "content": blocks}, actor)
-        anchor = {"type": "user_message", "messageId": prompt_id, "position": "before"}
-        cursor = {"cursorId": prompt_id, "capabilities": {"fork": {}}, "anchor": anchor}
-        add({"sessionUpdate": "cursor_update", **cursor})
-        if "title" not in self.state.info and (title := _title(blocks)):
+        add(fork_point(prompt_id))
+        if turn.extra and self._host.backend.relays:
+            add(relayed("agent", "session/prompt", params=turn.extra), actor)
+        if "title" not in self.state.info and (title := title_of(blocks)):
             add({"sessionUpdate": "session_info_update", "title": title})
         self._begin(turn, self._host.backend.reply)
 
@@ -175,7 +184,7 @@ class Runner:
             await self._changed.until(lambda: work.done() or self._ending)
             if not work.done():
                 work.cancel()
-                await asyncio.wait([work], timeout=self._host.cancel_deadline)
+                await self._let_stop(work)
         finally:
             turn.end()
             work.cancel()
@@ -183,7 +192,7 @@ class Runner:
         ending = self._ending or (work.result() if finished else {"stopReason": "cancelled"})
         if not work.done() or not (self._residence and self._residence.ready):
             self._evict()  # it may be stuck, so the next turn gets a fresh one
-        self.questions.dismiss_all(None)
+        self.questions.end_turn()
         if ending["stopReason"] in ("error", "cancelled"):
             spared = self.state.background
             calls = [key for key in self.journal.unfinished() if key not in spared]
@@ -193,14 +202,21 @@ class Runner:
         self._changed.notify()
         self._advance()
 
+    async def _let_stop(self, work: asyncio.Task[Json]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._host.cancel_deadline):
+                await self._changed.until(lambda: work.done() or self._stopped)
+                await asyncio.wait([work], timeout=_STOP_DEADLINE)
+
     async def _work(self, turn: Turn, reply: Reply) -> Json:
         try:
             if self._ending:
                 return self._ending
-            turn.session = await self.backend_session(self.live.origins.get(turn.message_id), True)
-            self._note_backend()
+            origin = self.live.origins.get(turn.message_id)
+            turn.session = await self.backend_session(origin, "prompt" if turn.blocks else "other")
             reason = await awaitable(reply(turn)) or "end_turn"
-            if reason not in closing.STOP_REASONS and not str(reason).startswith("_"):
+            known = reason in closing.STOP_REASONS or str(reason).startswith("_")
+            if not known and not self._host.backend.relays:
                 raise ValueError(
                     f"The backend returned {reason!r:.100}, which is no stop reason. "
                     "Send text with `await turn.say(text)`"
@@ -219,39 +235,57 @@ class Runner:
         if ending is None:
             self.drop(self.state.held, "cancelled", actor)
         self._unprompted.clear()
+        if actor and (not self._ending if self.turn else self.state.busy):
+            self.journal.add({"sessionUpdate": Fact.CANCELLED}, actor)
         if self.turn and not self._ending:
             self._ending = ending or {"stopReason": "cancelled"}
-            if actor:
-                self.journal.add({"sessionUpdate": Fact.CANCELLED}, actor)
-            self.questions.dismiss_all(actor)
-            self._changed.notify()
+        self.questions.dismiss_all(actor)
+        self._changed.notify()
 
     # The backend.
 
+    @property
+    def open_session(self) -> Session | None:
+        residence = self._residence
+        return residence.session if residence and residence.ready and not residence.ended else None
+
     async def backend_session(
-        self, origin: "Attachment | None", for_turn: bool = False, *, new: bool = False
+        self, origin: "Attachment | None", purpose: Purpose = "other"
     ) -> Session:
         """The session as the backend has it open, opening it if need be."""
+        backend = self._host.backend
         async with self._opening:
             origin = origin or self.live.latest
             residence = self._residence
-            if residence and (residence.ended or (for_turn and residence.session.outdated(origin))):
+            outdated = residence and purpose == "prompt" and residence.session.outdated(origin)
+            if residence and (residence.ended or outdated):
                 await self._free_backend()
             if self._residence is None:
                 if self._stopped:
                     raise self.journal.failure or _STOPPED
-                commands.adjust(self, None, {})
-                self._residence = Residence(self._host.backend, Session(self, origin, new))
+                if not backend.relays:  # an agent's name is certain only once it runs
+                    belonging.hand_to(self.journal, backend.name, belonging.chosen(self.state))
+                    belonging.adjust(self.journal, backend, None, {})
+                kind = RelaySession if backend.relays else Session
+                self._residence = Residence(backend, kind(self, origin, purpose))
             residence = self._residence
         return await residence.opened()
 
-    def _note_backend(self) -> None:
-        name, earlier = self._host.backend.name, self.state.settings.get("backend")
-        if name != earlier:
-            self.journal.add({"sessionUpdate": Fact.SETTINGS, "backend": name})
-            if earlier and self.state.turns > 1:
-                text = f"This session was held with {earlier}. {name} goes on from its history."
-                closing.tell(self.journal, text)
+    def prepare(self, origin: "Attachment | None") -> None:
+        """Open the session in a wrapped agent, which may know of turns that the log lacks.
+
+        Prompts are held meanwhile, so that those turns come before them.
+        """
+
+        async def open_it() -> None:
+            with suppress(RpcError):  # the next prompt tries again, and reports it
+                await self.backend_session(origin)
+            self._preparing = False
+            self._advance()
+
+        if not (self._residence or self._preparing or self.state.busy):
+            self._preparing = True
+            self._spawn(open_it())
 
     def _evict(self) -> None:
         residence, self._residence = self._residence, None
@@ -349,6 +383,7 @@ class Runner:
     async def stop(self) -> None:
         """End for good. Held prompts stay in the log for the next owner."""
         self._stopped = True
+        self._changed.notify()
         try:
             await self.wind_down(None, closing.failure(_STOPPED))
         finally:
@@ -379,9 +414,3 @@ class Runner:
                 self.journal.fail(StoreError("The host's tasks were cancelled"))
 
         self._tasks.spawn(guarded()).add_done_callback(ended)
-
-
-def _title(blocks: list[Json]) -> str:
-    words = " ".join(" ".join(text_of([block])[: 10 * _TITLE_LENGTH].split()) for block in blocks)
-    title = "".join(filter(str.isprintable, words)).strip()
-    return title if len(title) <= _TITLE_LENGTH else title[: _TITLE_LENGTH - 1].rstrip() + "…"

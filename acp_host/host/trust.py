@@ -20,9 +20,10 @@ def offered_to(caller: Caller, capabilities: Capabilities) -> Capabilities:
         return capabilities
     if caller.role != "admin":  # the agent's account is the operator's, and serves everyone
         capabilities = replace(capabilities, auth_methods=(), logout=False, auth_status=False)
-    # A terminal method would log in on the client's machine, not on this one.
-    methods = [method for method in capabilities.auth_methods if method.get("type") != "terminal"]
-    return replace(capabilities, mcp=frozenset(), auth_methods=methods)
+    # The other kinds would log in on the client's machine, not on this one.
+    methods = [m for m in capabilities.auth_methods if m.get("type", "agent") == "agent"]
+    agent = capabilities.agent and replace(capabilities.agent, capabilities={})
+    return replace(capabilities, mcp=frozenset(), auth_methods=methods, agent=agent)
 
 
 def check_directory(caller: Caller, directory: str) -> None:

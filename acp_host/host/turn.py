@@ -1,330 +1,16 @@
-"""What a backend is given: a `Session` for as long as it has one open, and a `Turn` per prompt."""
+"""What a backend is given for each prompt."""
 
-import asyncio
-import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, Final, NoReturn
+from typing import TYPE_CHECKING
 
 from acp_host.codec import Json, dumps_within, loads
-from acp_host.conversation import asks
-from acp_host.conversation.events import Fact, chunk_text, objects, text_block
-from acp_host.conversation.fold import Entity, checked_id, regresses
-from acp_host.host import closing, services
-from acp_host.host.backend import Reply
-from acp_host.host.mistakes import check_permission_options, must_await
+from acp_host.conversation.events import text_of
+from acp_host.conversation.fold import Entity
+from acp_host.host.output import Output
 from acp_host.host.peer import Peer
-from acp_host.protocol import from_v1
-from acp_host.protocol.capabilities import Client
-from acp_host.store import history
-from acp_host.store.journal import checked, new_id
+from acp_host.host.session import Session
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
     from acp_host.host.runner import Runner
-
-ALLOW_OR_REJECT: Final = (
-    {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
-    {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
-)
-
-
-class EndedError(RuntimeError):
-    """The turn or session that this output was meant for is over."""
-
-
-class ToolCall:
-    """A tool call in progress. See `Turn.tool_call`."""
-
-    def __init__(self, output: "Output", call_id: str) -> None:
-        self.id = call_id
-        self._output = output
-
-    async def update(self, text: str | None = None, **fields: Any) -> None:
-        """Show `text` as the call's output, or set fields: `status`, `raw_output`, `content`..."""
-        update = {"sessionUpdate": "tool_call_update", "toolCallId": self.id}
-        if text is not None:
-            fields["content"] = [{"type": "content", "content": text_block(text)}]
-        names = {"raw_input": "rawInput", "raw_output": "rawOutput"}
-        await self._output.emit(update | {names.get(k, k): v for k, v in fields.items()})
-
-
-class Output:
-    """What a turn and a session have in common. Each update is on disk before it is sent."""
-
-    def __init__(self, runner: "Runner") -> None:
-        self._runner = runner
-        self._journal = runner.journal
-        self._ended = False
-
-    @property
-    def cwd(self) -> str:
-        return self._journal.state.cwd
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """The current value of each config option."""
-        return self._journal.state.config
-
-    async def say(self, text: str) -> None:
-        """Append to the agent's current message."""
-        if self._ended or not isinstance(text, str):
-            await self._refuse(text)
-        if self._journal.add_text("agent_message_chunk", text):
-            await self._journal.pace()
-
-    async def think(self, text: str) -> None:
-        """Append to the agent's current thought."""
-        if self._ended or not isinstance(text, str):
-            await self._refuse(text)
-        if self._journal.add_text("agent_thought_chunk", text):
-            await self._journal.pace()
-
-    def end_message(self) -> None:
-        """Make the next `say` or `think` begin a new message. A tool call does that too."""
-        if not self._ended:
-            self._journal.end_message()
-
-    async def emit(self, update: Any, *, child: str = "") -> None:
-        """Send any session update: a dictionary or an SDK model, in either version's shape.
-
-        `child` names the subagent session that it belongs to.
-        """
-        if self._ended:
-            await self._refuse()
-        journal = self._journal
-        plain = type(update) is dict and not child and type(update.get("sessionUpdate")) is str
-        if plain and (text := chunk_text(update)) is not None:
-            pause = journal.add_text(update["sessionUpdate"], text, update.get("messageId"))
-        else:
-            child = child and checked_id(child, "subagent's session ID")
-            update = self._admit(checked(update, journal.state.config_options), child)
-            pause = update is not None and journal.add(update, child=child)
-        if pause:
-            await journal.pace()
-
-    async def tell(self, text: str) -> None:
-        """Tell the user something about the session. It is replayed, but not in `history`."""
-        await self._check()
-        closing.tell(self._journal, text)
-
-    async def plan(self, entries: Iterable[str | Json]) -> None:
-        """Replace the plan. An entry is a step's text, or has `content`, `status`, `priority`."""
-        steps = ({"content": entry} if isinstance(entry, str) else entry for entry in entries)
-        full = [{"priority": "medium", "status": "pending", **step} for step in steps]
-        await self.emit({"sessionUpdate": "plan", "entries": full})
-
-    @asynccontextmanager
-    async def tool_call(
-        self, title: str, *, kind: str = "other", status: str = "in_progress", **fields: Any
-    ) -> AsyncIterator[ToolCall]:
-        """Report a tool call. The block starts once that is on disk; its end completes the call."""
-        call = ToolCall(self, new_id("call"))
-        await call.update(title=title, kind=kind, status=status, **fields)
-        await self.flush()
-        outcome = "failed"
-        try:
-            yield call
-            outcome = "completed"
-        except asyncio.CancelledError:
-            outcome = ""  # the end of the turn says why
-            raise
-        finally:
-            if outcome and not self._ended and not self._journal.failure:
-                closing.finish(self._journal, [("", "tool_call", call.id)], outcome)
-
-    @must_await
-    async def approve(
-        self,
-        title: str,
-        *,
-        description: str | None = None,
-        tool_call: ToolCall | Json | None = None,
-    ) -> bool:
-        """Ask the attached clients for a yes or no. No answer is no."""
-        choice = await self.request_permission(
-            title, ALLOW_OR_REJECT, description=description, tool_call=tool_call
-        )
-        return choice == "allow"
-
-    @must_await
-    async def request_permission(
-        self,
-        title: str,
-        options: Sequence[Json],
-        *,
-        description: str | None = None,
-        tool_call: ToolCall | Json | None = None,
-    ) -> str | None:
-        """Offer options (`optionId`, `name`, `kind`), and return the chosen one's ID, if any."""
-        params: Json = {"title": title, "options": list(options)}
-        check_permission_options(params["options"])
-        if description:
-            params["description"] = description
-        if tool_call is not None:
-            call = {"toolCallId": tool_call.id} if isinstance(tool_call, ToolCall) else tool_call
-            params["subject"] = {"type": "tool_call", "toolCall": from_v1.tool_call(call)}
-        option = asks.chosen_option(params, await self.ask(asks.PERMISSION, params))
-        return option["optionId"] if option else None
-
-    @must_await
-    async def elicit(self, message: str, schema: Json) -> Json | None:
-        """Ask the user to fill in a form. None if they decline, or no client can show one."""
-        params = {"mode": "form", "message": message, "requestedSchema": schema}
-        result = await self.ask(asks.ELICITATION, params)
-        return result.get("content") or {} if result.get("action") == "accept" else None
-
-    async def ask(self, method: str, params: Json) -> Json:
-        """Put a whole permission request (v2-shaped) or elicitation to every client."""
-        await self._check()
-        if method not in (asks.PERMISSION, asks.ELICITATION):
-            raise ValueError(f"{method} is neither a permission request nor an elicitation")
-        live = self._runner.live
-        if live.creating:
-            return asks.no_answer(method)  # its only client does not know of the session yet
-        # Clients apply the subject as a patch, so the log and the other clients get it too.
-        if (call := asks.subject_tool_call(params)) and len(call) > 1:
-            child = params.get("sessionId", live.id)
-            update = {**call, "sessionUpdate": "tool_call_update"}
-            await self.emit(update, child="" if child == live.id else child)
-        return await self._runner.questions.ask(method, params)
-
-    def offers(self, method: str) -> bool:
-        """Whether an attached client serves an `fs/*` or `terminal/*` method."""
-        return services.provider(self._runner, method) is not None
-
-    async def request(self, method: str, params: Json | None = None) -> Any:
-        """Call `fs/*`, `terminal/*` or a `_`-prefixed method on a client that offers it."""
-        await self._check()
-        return await services.request(self._runner, method, params or {})
-
-    async def notify(self, method: str, params: Json) -> None:
-        """Send a notification that is no session update to this process's clients. Not logged."""
-        await self.flush()
-        for attachment in self._runner.live.attachments:
-            if not method.startswith("elicitation/") or "url" in attachment.peer.client.features:
-                attachment.peer.notify(method, params, attachment.live.id)
-
-    async def flush(self) -> None:
-        """Wait until everything so far is on disk."""
-        await self._check()
-        await self._journal.flush()
-
-    async def remember(self, name: str, value: Any) -> None:
-        """Keep a JSON value in the log, for the backend alone. A later value replaces it."""
-        await self._check()
-        note = {"noteId": checked_id(name, "name"), "value": loads(dumps_within(value))}
-        if self._journal.add({"sessionUpdate": Fact.NOTE, **note}):
-            await self._journal.pace()
-
-    async def recall(self, name: str) -> Any:
-        """What `remember` last kept under a name, or None."""
-        await self.flush()
-        live, key = self._runner.live, ("", "note", checked_id(name, "name"))
-        note = await live.host.store.reading(lambda conn: history.find(conn, live.key, key))
-        return note.update["value"] if note else None
-
-    async def _history(self, until: int, after: int, notes: bool) -> list[Entity]:
-        await self.flush()
-        live, hidden = self._runner.live, ("cursor",) if notes else ("cursor", "note")
-        found = await live.host.store.reading(
-            lambda conn: list(history.transcript(conn, live.key, until, after))
-        )
-        return [entity for entity in found if entity.type not in hidden and not entity.is_notice]
-
-    def end(self) -> None:
-        """For the host: refuse all further output."""
-        self._ended = True
-
-    async def _check(self) -> None:
-        if self._ended:
-            await self._refuse()
-
-    async def _refuse(self, text: object = "") -> NoReturn:
-        if not self._ended:
-            raise TypeError(f"Text must be a str, not {type(text).__name__}")
-        await asyncio.sleep(0)  # a backend that retries for ever must not freeze the host
-        raise EndedError(f"This {type(self).__name__.lower()} is over")
-
-    def _admit(self, update: Json, child: str) -> Json | None:
-        """Take out of a backend's update whatever is not the backend's to say."""
-        match update["sessionUpdate"]:
-            case "state_update" if not child:
-                if isinstance(update.get("background"), list):
-                    self._runner.background = objects(update["background"])
-                    self._runner.report_state()
-                return None
-            case "session_info_update" if not child and self._journal.state.titled_by_user:
-                update.pop("title", None)
-                return update if len(update) > 1 else None
-            case "tool_call_update" if "status" in update:
-                known = self._journal.statuses.get((child, "tool_call", update["toolCallId"]))
-                if regresses(known, update["status"]):
-                    del update["status"]
-        return update
-
-
-class Session(Output):
-    """A session that a backend has open. It can speak between turns too."""
-
-    def __init__(self, runner: "Runner", origin: "Attachment | None", is_new: bool) -> None:
-        super().__init__(runner)
-        state = runner.state
-        self.id = runner.live.id
-        self.is_new = is_new  # opened for `session/new`, not for later work
-        self.resource: Any = None  # what `Backend.open` yielded
-        self.additional_directories: list[str] = state.settings.get("additionalDirectories") or []
-        self.system_prompt: Json | None = state.settings.get("systemPrompt")
-        self.forked_from = state.forked_from
-        # From the client for which it was opened.
-        self.mcp_servers: list[Json] = origin.mcp_servers if origin else []
-        self.env: Mapping[str, str] = origin.peer.caller.env if origin else os.environ
-        self.client: Client = origin.peer.client if origin else Client()
-        self.meta: Json | None = origin.meta if origin else None
-        self.peer: Peer | None = origin.peer if origin else None
-        self.result_meta: Json | None = None  # set it in `open`, for the `session/new` response
-
-    @property
-    def commands(self) -> list[Json]:
-        return self._journal.state.commands
-
-    @property
-    def config_options(self) -> list[Json]:
-        return self._journal.state.config_options
-
-    @property
-    def turns(self) -> int:
-        """How many turns have begun."""
-        return self._journal.state.turns
-
-    async def history(self, *, after: int = 0, notes: bool = False) -> list[Entity]:
-        """The conversation so far, or the part that began after a sequence number."""
-        return await self._history(self._journal.state.head, after, notes)
-
-    async def taken_ids(self) -> set[str]:
-        """The IDs of everything in the log. An update with one of them changes what has it."""
-        await self.flush()
-        live = self._runner.live
-        return await live.host.store.reading(lambda conn: history.ids(conn, live.key))
-
-    def end_background(self) -> None:
-        """Report that all the work listed as `background` has stopped."""
-        if not self._ended and not self._journal.failure:
-            self._runner.end_background()
-
-    def start_turn(self, work: Reply) -> None:
-        """Run a turn that no prompt asked for, as soon as no other is running."""
-        if not self._ended:
-            self._runner.enqueue_unprompted(work)
-
-    def outdated(self, origin: "Attachment | None") -> bool:
-        """For the host: whether a client has since asked for other directories, prompt or tools."""
-        settings = self._journal.state.settings
-        return not self._runner.background and (
-            self.additional_directories != (settings.get("additionalDirectories") or [])
-            or self.system_prompt != settings.get("systemPrompt")
-            or bool(origin and origin.mcp_servers and origin.mcp_servers != self.mcp_servers)
-        )
 
 
 class Turn(Output):
@@ -335,13 +21,15 @@ class Turn(Output):
     number: int  # from 1
 
     def __init__(
-        self, runner: "Runner", blocks: list[Json], actor: str | None, meta: Json | None
+        self, runner: "Runner", blocks: list[Json], actor: str | None, extra: Json
     ) -> None:
         super().__init__(runner)
         self.actor = actor
-        self.meta = meta  # the prompt's `_meta`
+        self.extra = extra  # the prompt's `_meta`, and fields that the host does not know
+        self.meta: Json | None = extra.get("_meta")
         self.usage: Json | None = None  # set it to report `inputTokens`, `outputTokens`...
         self.result_meta: Json | None = None
+        self.result_extra: Json = {}
         self._blocks = blocks
         self._before = runner.state.head
 
@@ -359,7 +47,7 @@ class Turn(Output):
     @property
     def text(self) -> str:
         """The prompt's text blocks, one to a line."""
-        return "\n".join(block["text"] for block in self._blocks if block["type"] == "text")
+        return "\n".join(text_of([block]) for block in self._blocks if block.get("type") == "text")
 
     async def history(self, *, after: int = 0, notes: bool = False) -> list[Entity]:
         """The conversation before this turn, or the part that began after a sequence number.
@@ -377,7 +65,8 @@ class Turn(Output):
         """For the host: what the backend adds to the report of the turn's end."""
         given = {"usage": self.usage, "_meta": self.result_meta}
         try:
-            outcome: Json = loads(dumps_within({name: v for name, v in given.items() if v}))
+            given = self.result_extra | {name: value for name, value in given.items() if value}
+            outcome: Json = loads(dumps_within(given))
         except ValueError:
             return {}
         return outcome

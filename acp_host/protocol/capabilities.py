@@ -1,19 +1,19 @@
 """Version negotiation, and what each side offers, in words that belong to neither version."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
 from acp_host._version import __version__
 from acp_host.codec import Json
-from acp_host.conversation.events import objects
+from acp_host.conversation.events import member, objects
 from acp_host.protocol.errors import INVALID_PARAMS, UNSUPPORTED_VERSION, RpcError
 from acp_host.protocol.from_v1 import renamed
+from acp_host.protocol.held_back import SEQ_META, SERVED, unadvertised
+from acp_host.protocol.to_v1 import omit
 
 LATEST_VERSION: Final = 2
 
-# A client that sets this in its capabilities' `_meta` gets it in the `_meta` of every update.
-SEQ_META: Final = "acp_host/seq"
 REPLAY_AFTER: Final = "_acp_host/after"
 
 _CONTENT: Final = {"image": "image", "audio": "audio", "resource": "embeddedContext"}
@@ -27,6 +27,7 @@ _V1_GATES: Final = {
     "compaction": ("session", "compaction"),
     "cursors": ("session", "cursors"),
     "booleans": ("session", "configOptions", "boolean"),
+    "terminal_output": ("_meta", "terminal_output"),
 }
 _GATES: Final = {
     "form": ("elicitation", "form"),
@@ -39,6 +40,10 @@ _GATES: Final = {
 _V1_FLAGS: Final = ("fs/read_text_file", "fs/write_text_file", "terminal", "terminal_auth")
 _HOST_INFO: Final = {"name": "acp-host", "version": __version__}
 _V2_BASELINE: Final = ("plans", "subagents", "notices", "compaction", "cursors", "booleans")
+_INTRODUCTION: Final = (
+    *("protocolVersion", "info", "capabilities", "authMethods"),
+    *("clientInfo", "clientCapabilities", "agentInfo", "agentCapabilities"),
+)
 
 
 def negotiate(params: Any, highest: int) -> int:
@@ -52,9 +57,8 @@ def negotiate(params: Any, highest: int) -> int:
 
 
 def advertises(capabilities: Any, *path: str) -> bool:
-    for name in path:
-        capabilities = capabilities.get(name) if isinstance(capabilities, dict) else None
-    return capabilities is True or isinstance(capabilities, dict)
+    offer = member(capabilities, *path)
+    return offer is True or isinstance(offer, dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +70,11 @@ class Client:
     meta: Json = field(default_factory=dict)  # the `_meta` of its capabilities
     info: Json = field(default_factory=dict)  # name, version and title
     version: int = LATEST_VERSION  # of the protocol
+    capabilities: Json = field(default_factory=dict)  # as it sent them
+    extra: Json = field(default_factory=dict)  # the other params of its `initialize`
 
     @classmethod
-    def read(cls, version: int, info: Json, capabilities: Json) -> "Client":
+    def read(cls, version: int, info: Json, capabilities: Json, params: Json) -> "Client":
         gates = _GATES | _V1_GATES if version == 1 else _GATES
         features = {name for name, path in gates.items() if advertises(capabilities, *path)}
         meta = capabilities.get("_meta")
@@ -78,27 +84,70 @@ class Client:
             meta if isinstance(meta, dict) else {},
             info,
             version,
+            capabilities,
+            omit(params, *_INTRODUCTION),
         )
 
-    def as_params(self, version: int, without: Collection[str] = ()) -> Json:
+    def as_params(self, version: int) -> Json:
         """The params of an `initialize` that introduces this client to an agent."""
-        capabilities: Json = {}
+        capabilities = self.capabilities
+        if version != self.version:
+            capabilities = _merged(omit(capabilities, "fs", "terminal"), self._gates(version))
+        info = _HOST_INFO | self.info
+        names = ("clientInfo", "clientCapabilities") if version == 1 else ("info", "capabilities")
+        introduction = {names[0]: info, names[1]: unadvertised(capabilities)}
+        return self.extra | {"protocolVersion": version} | introduction
+
+    def _gates(self, version: int) -> Json:
+        """Its features as the other version spells them."""
+        gates: Json = {}
         for name, (*parents, last) in (_GATES | _V1_GATES if version == 1 else _GATES).items():
-            if name in self.features and name not in without and name != "seq":
-                holder = capabilities
+            if name in self.features:
+                holder = gates
                 for parent in parents:
                     holder = holder.setdefault(parent, {})
                 holder[last] = True if version == 1 and name in _V1_FLAGS else {}
-        if meta := {name: value for name, value in self.meta.items() if name != SEQ_META}:
-            capabilities["_meta"] = meta
-        info = self.info if self.info.keys() >= _HOST_INFO.keys() else _HOST_INFO
-        names = ("clientInfo", "clientCapabilities") if version == 1 else ("info", "capabilities")
-        return {"protocolVersion": version, names[0]: info, names[1]: capabilities}
+        return gates
 
     def offers(self, method: str) -> bool:
-        """Whether it serves an `fs/*`, `terminal/*` or `_`-prefixed method."""
+        """Whether it may serve a method. Only `fs/*` and `terminal/*` have to be advertised."""
         feature = "terminal" if method.startswith("terminal/") else method
-        return method.startswith("_") or feature in self.features
+        return not method.startswith(("fs/", "terminal/")) or feature in self.features
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    """A wrapped agent's answer to `initialize`, which clients get with the host's own offer."""
+
+    version: int
+    names: tuple[str, ...]  # that the log may know it by, best first; none if it never started
+    capabilities: Json = field(default_factory=dict)
+    extra: Json = field(default_factory=dict)  # the rest of the result, such as `_meta`
+
+    def can(self, action: str) -> bool:
+        """Whether it has a method on sessions, such as "load", "fork" or "delete"."""
+        if self.version > 1:
+            baseline = action in ("load", "resume", "close", "list")
+            return baseline or advertises(self.capabilities, "session", action)
+        path = ("loadSession",) if action == "load" else ("sessionCapabilities", action)
+        return advertises(self.capabilities, *path)
+
+    def offer(self, version: int) -> Json:
+        """Its capabilities in the shape of a version, less those that the host decides."""
+        own = "sessionCapabilities" if self.version == 1 else "session"
+        session = omit(_object(self.capabilities.get(own)), *SERVED)
+        rest = omit(self.capabilities, own, "loadSession")
+        if version == self.version:
+            return rest | {own: session}
+        for v1, v2 in (("promptCapabilities", "prompt"), ("mcpCapabilities", "mcp")):
+            given = _object(session.pop(v2, None) if version == 1 else rest.pop(v1, None))
+            other = "stdio" if version == 1 else "sse"  # the transport that it cannot advertise
+            offered = [name for name in omit(given, other, "_meta") if advertises(given, name)]
+            if version == 1:
+                rest[v1] = dict.fromkeys(offered, True)
+            else:
+                session[v2] = {name: {} for name in offered}
+        return rest | {"sessionCapabilities" if version == 1 else "session": session}
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,12 +165,13 @@ class Capabilities:
     public_methods: frozenset[str] = frozenset()
     info: Json | None = None  # name, version and title
     meta: Json | None = None
+    agent: Agent | None = None  # for the host: set if the backend is a wrapped agent
 
     @classmethod
-    def read(cls, version: int, result: Json) -> "Capabilities":
+    def read(cls, version: int, result: Json, names: tuple[str, ...]) -> "Capabilities":
         """What an agent offers, from the result of its `initialize`."""
         v1 = version == 1
-        offered = result.get("agentCapabilities" if v1 else "capabilities")
+        offered = unadvertised(_object(result.get("agentCapabilities" if v1 else "capabilities")))
         session = ("sessionCapabilities" if v1 else "session",)
         prompt = ("promptCapabilities",) if v1 else ("session", "prompt")
         mcp = ("mcpCapabilities",) if v1 else ("session", "mcp")
@@ -130,7 +180,7 @@ class Capabilities:
         methods = objects(result.get("authMethods"))
         methods = [_v2_auth_method(method) for method in methods] if v1 else methods
         info = result.get("agentInfo" if v1 else "info")
-        meta = offered.get("_meta") if isinstance(offered, dict) else None
+        meta = offered.get("_meta")
         return cls(
             content=frozenset(t for t in _CONTENT if advertises(offered, *prompt, _CONTENT[t])),
             mcp=frozenset(transports | {"stdio"} if v1 else transports),
@@ -144,8 +194,9 @@ class Capabilities:
             # In v2, logging out comes with logging in.
             logout=advertises(offered, "auth", "logout") if v1 else bool(methods),
             auth_status=advertises(offered, "auth", "status"),
-            info=info if isinstance(info, dict) and info.keys() >= _HOST_INFO.keys() else None,
+            info=info if isinstance(member(info, "name"), str) else None,
             meta=meta if isinstance(meta, dict) else None,
+            agent=Agent(version, names, offered, unadvertised(omit(result, *_INTRODUCTION))),
         )
 
     def takes(self, block: Json) -> bool:
@@ -153,6 +204,13 @@ class Capabilities:
 
     def as_result(self, version: int, client: Client) -> Json:
         """The result of `initialize`."""
+        result = self._own_result(version, client)
+        if self.agent is None:
+            return result
+        name = "agentCapabilities" if version == 1 else "capabilities"
+        return self.agent.extra | result | {name: _merged(self.agent.offer(version), result[name])}
+
+    def _own_result(self, version: int, client: Client) -> Json:
         session: Json = {name: {} for name in ("delete", "title", "fork", "archive", "status")}
         if self.additional_directories:
             session["additionalDirectories"] = {}
@@ -160,11 +218,11 @@ class Capabilities:
             override = "override" in self.system_prompt
             session["systemPrompt"] = {"mode": {"override": {}}} if override else {}
         auth: Json = {"status": {}} if self.auth_status else {}
-        info = self.info or _HOST_INFO
+        info = _HOST_INFO | (self.info or {})
         methods = [
             method
             for method in self.auth_methods
-            if method.get("type") != "terminal" or "terminal_auth" in client.features
+            if method.get("type") != "terminal" or "terminal_auth" in client.features or self.agent
         ]
         shared: Json = {"_meta": {**(self.meta or {}), SEQ_META: True}}
         if version == 1:
@@ -179,7 +237,7 @@ class Capabilities:
                 "protocolVersion": 1,
                 "agentInfo": info,
                 "agentCapabilities": capabilities | shared,
-                "authMethods": [v1 for method in methods if (v1 := _v1_auth_method(method))],
+                "authMethods": list(map(_v1_auth_method, methods)),
             }
         session["prompt"] = {name: {} for t, name in _CONTENT.items() if t in self.content}
         session["mcp"] = {name: {} for name in ("stdio", "http") if name in self.mcp}
@@ -191,6 +249,15 @@ class Capabilities:
         }
 
 
+def _object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _merged(base: Json, over: Json) -> Json:
+    both = (name for name in over if isinstance(over[name], dict) and _object(base.get(name)))
+    return base | over | {name: _merged(base[name], over[name]) for name in both}
+
+
 def _v2_auth_method(method: Json) -> Json:
     result = {"type": "agent", **renamed(method, "id", "methodId")}
     if isinstance(env := method.get("env"), dict):
@@ -198,8 +265,8 @@ def _v2_auth_method(method: Json) -> Json:
     return result
 
 
-def _v1_auth_method(method: Json) -> Json | None:
+def _v1_auth_method(method: Json) -> Json:
     result = renamed(method, "methodId", "id")
     if method.get("type") == "terminal":
         return result | {"env": {pair["name"]: pair["value"] for pair in method.get("env") or []}}
-    return result if result.pop("type", "agent") == "agent" else None
+    return omit(result, "type") if result.get("type") == "agent" else result

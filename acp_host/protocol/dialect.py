@@ -6,16 +6,20 @@ from acp_host.codec import Json, dumps
 from acp_host.conversation import asks
 from acp_host.conversation.events import (
     CLOSING,
+    ENVELOPE_META,
     FACT_PREFIX,
     Entry,
     Run,
+    member,
     objects,
     rfc3339,
     unwrap,
 )
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
-from acp_host.protocol.capabilities import SEQ_META, Client
+from acp_host.protocol.capabilities import Client
+from acp_host.protocol.held_back import SEQ_META
+from acp_host.protocol.to_v1 import omit
 
 _NUMBERED_END: Final = b',"_meta":{"' + SEQ_META.encode() + b'":%d}}}\n'
 _END: Final = b"}}\n"
@@ -27,11 +31,15 @@ SharedFrames = dict[int, bytes]
 class Dialect:
     version = 2
 
-    def __init__(self, session_id: str, client: Client) -> None:
-        self.session_id = session_id
+    def __init__(self, session_id: str, client: Client, agent_version: int | None = None) -> None:
+        """`agent_version` is what the wrapped agent speaks, if the backend is one."""
+        self.agent_version = agent_version
         self.features = client.features
         self._numbered = "seq" in client.features
-        self._start = _frame_start(session_id)
+        self.address(session_id)
+
+    def address(self, session_id: str) -> None:
+        self.session_id, self._start = session_id, _frame_start(session_id)
 
     def live(self, entry: Entry, shared: SharedFrames) -> bytes:
         """The frames for one entry of the log."""
@@ -42,15 +50,15 @@ class Dialect:
             return b""
         frames = []
         for sent in self.translate(update, child):
-            raw = entry.raw if sent is entry.update else dumps(sent)
-            frames.append(self._frame(raw, child, entry.seq))
+            raw = entry.raw if sent is entry.update else None
+            frames.append(self._frame(sent, child, entry.seq, raw))
         return b"".join(frames)
 
     def replay(self, entity: Entity) -> bytes:
         return b"" if entity.type == "note" else self.frames(entity.update, entity.child)
 
     def frames(self, update: Json, child: str = "", seq: int | None = None) -> bytes:
-        return b"".join(self._frame(dumps(u), child, seq) for u in self.translate(update, child))
+        return b"".join(self._frame(u, child, seq) for u in self.translate(update, child))
 
     def translate(self, update: Json, child: str) -> list[Json]:
         match update["sessionUpdate"]:
@@ -80,7 +88,12 @@ class Dialect:
             "configOptions": state.config_options,
             "availableCommands": self._commands(state.commands),
         }
-        return {name: items for name, items in lists.items() if items}
+        return self._agents_setup(state) | {name: items for name, items in lists.items() if items}
+
+    def _agents_setup(self, state: State) -> Json:
+        """What else the wrapped agent last answered with, such as `models`."""
+        kept: Json = state.settings.get("setup") or {}
+        return dict(kept) if self.agent_version == self.version else {}
 
     def after_setup(self, state: State) -> bytes:
         return b""
@@ -95,9 +108,22 @@ class Dialect:
     def _commands(self, commands: list[Json]) -> list[Json]:
         return [c for c in commands if c.get("type") != "skill" or "skills" in self.features]
 
-    def _frame(self, update: bytes, child: str, seq: int | None) -> bytes:
-        end = _NUMBERED_END % seq if self._numbered and seq is not None else _END
-        return b"%b%b%b" % (_frame_start(child) if child else self._start, update, end)
+    def _frame(self, update: Json, child: str, seq: int | None, raw: bytes | None = None) -> bytes:
+        numbered = self._numbered and seq is not None
+        end = _NUMBERED_END % seq if numbered else _END
+        if "_meta" in update and isinstance(around := member(update, "_meta", ENVELOPE_META), dict):
+            meta = omit(update["_meta"], ENVELOPE_META)
+            raw = dumps(update | {"_meta": meta} if meta else omit(update, "_meta"))
+            around = omit(around, "sessionId", "update")
+            if numbered:
+                given = around.get("_meta")
+                around["_meta"] = {**(given if isinstance(given, dict) else {}), SEQ_META: seq}
+            end = b",%b}\n" % dumps(around)[1:] if around else _END
+        return b"%b%b%b" % (
+            _frame_start(child) if child else self._start,
+            raw or dumps(update),
+            end,
+        )
 
     def _run(self, run: Run, shared: SharedFrames) -> bytes:
         if not self._numbered and run.seq in shared:

@@ -1,5 +1,6 @@
 """The v1 dialect. v1 has no upserts, so this remembers enough of what each client was sent."""
 
+from collections.abc import Callable
 from typing import Any, Final
 from zlib import crc32
 
@@ -16,7 +17,7 @@ from acp_host.conversation.events import (
 )
 from acp_host.conversation.fold import Entity, Key, identify, patch
 from acp_host.conversation.state import State
-from acp_host.protocol import to_v1
+from acp_host.protocol import meta_terminals, to_v1
 from acp_host.protocol.capabilities import Client
 from acp_host.protocol.dialect import Dialect, SharedFrames
 from acp_host.protocol.from_v1 import MAIN_PLAN
@@ -32,15 +33,20 @@ _GATED: Final = {
     "session_message_chunk": "subagents",
     "subagent_update": "subagents",
 }
+_ONLY_IN_V2: Final = ("state_update", "replay_complete", "compaction_update")
 _REMEMBERED: Final = 1024  # messages and terminals; older ones are rarely updated again
 
 
 class V1Dialect(Dialect):
     version = 1
 
-    def __init__(self, session_id: str, client: Client) -> None:
-        super().__init__(session_id, client)
+    def __init__(self, session_id: str, client: Client, agent_version: int | None = None) -> None:
+        super().__init__(session_id, client, agent_version)
+        # What a v1 agent says beyond the schema, it would also have said to this client directly.
+        self._as_sent = agent_version == 1
+        self._blocks: Callable[[Any], list[Json]] = objects if self._as_sent else to_v1.blocks
         self.own_prompt: str | None = None  # a v1 client shows its own prompt itself
+        self.own_steers: set[str] = set()
         self.own_terminals: set[str] = set()
         self._snapshots: dict[tuple[str, str], Json] = {}
         self._mode: Any = None
@@ -48,6 +54,8 @@ class V1Dialect(Dialect):
 
     def restart(self) -> None:
         self.own_prompt = None
+        self.own_steers.clear()
+        self._meta_terminals: set[str] = set()  # that the client follows in `_meta`
         self._sent: dict[Key, tuple[int, int]] = {}  # length and checksum of each message so far
         self._announced: set[tuple[str, str]] = set()
         self._unfinished: dict[Key, Entity] = {}
@@ -63,8 +71,17 @@ class V1Dialect(Dialect):
             self._count(("", MESSAGE_CHUNKS[entry.kind], entry.message_id), "".join(entry.texts))
         return super().live(entry, shared)
 
+    def replay(self, entity: Entity) -> bytes:
+        # Folding has kept only the last piece of output in the call's `_meta`.
+        if entity.type == "tool_call" and (reported := meta_terminals.reports(entity.update)):
+            terminal = self._terminals.get(next(iter(reported.values()))["terminal_id"])
+            if terminal and "terminal_output" in self.features:
+                updates = meta_terminals.replay(entity.update, terminal.update)
+                return b"".join(self.frames(update, entity.child) for update in updates)
+        return super().replay(entity)
+
     def setup(self, state: State) -> Json:
-        result: Json = {}
+        result = self._agents_setup(state)
         if modes := to_v1.modes(state.config_options):
             result["modes"], self._mode = modes, modes["currentModeId"]
         if options := to_v1.config_options(state.config_options, "booleans" in self.features):
@@ -83,7 +100,7 @@ class V1Dialect(Dialect):
             params["sessionId"] = self.session_id
         if ask["method"] != asks.PERMISSION:
             return params
-        options = to_v1.permission_options(params)
+        options = params.get("options") if self._as_sent else to_v1.permission_options(params)
         call = self._tool_fields(to_v1.permission_subject(ask_id, params))
         rest = to_v1.omit(params, "title", "description", "subject")
         return rest | {"toolCall": call, "options": options} if options else None
@@ -112,15 +129,15 @@ class V1Dialect(Dialect):
                 return self._config(update)
             case "session_info_update" | "usage_update":
                 return self._snapshot(update, child)
-        return []
+        return [update] if self._as_sent and kind not in _ONLY_IN_V2 else []
 
     def _message(self, update: Json, child: str) -> list[Json]:
         kind, message_id = update["sessionUpdate"], update["messageId"]
         key: Key = (child, MESSAGE_CHUNKS.get(kind) or kind, message_id)
-        if key == ("", "user_message", self.own_prompt):
+        if key[:2] == ("", "user_message") and message_id in (self.own_prompt, *self.own_steers):
             return []
         if kind in MESSAGE_CHUNKS:
-            blocks = to_v1.blocks([update.get("content")])
+            blocks = self._blocks([update.get("content")])
             self._count(key, _outline(blocks))
             return [update | {"content": block} for block in blocks]
         if "content" not in update:
@@ -128,7 +145,7 @@ class V1Dialect(Dialect):
         chunk = {"sessionUpdate": f"{kind}_chunk", "messageId": message_id}
         if update.get("_meta"):
             chunk["_meta"] = update["_meta"]
-        unsent = self._unsent(key, to_v1.blocks(update["content"]))
+        unsent = self._unsent(key, self._blocks(update["content"]))
         return [chunk | {"content": block} for block in unsent]
 
     def _count(self, key: Key, outline: str) -> None:
@@ -185,7 +202,15 @@ class V1Dialect(Dialect):
         return [{"sessionUpdate": "tool_call", "title": fields.get("name", "Tool call"), **fields}]
 
     def _tool_fields(self, update: Json) -> Json:
+        if reported := {r["terminal_id"] for r in meta_terminals.reports(update).values()}:
+            # The sender of a prompt gets what the agent made for it, whatever it advertises.
+            if "terminal_output" in self.features or self.own_prompt:
+                self._meta_terminals |= reported
+            elif not reported <= self._meta_terminals:
+                update = meta_terminals.without_reports(update)
         fields = to_v1.tool_fields(update)
+        if self._as_sent and update.get("kind"):
+            fields["kind"] = update["kind"]
         if "content" in update:
             items = map(self._tool_content, objects(update["content"]))
             fields["content"] = [item for item in items if item]
@@ -194,20 +219,23 @@ class V1Dialect(Dialect):
     def _tool_content(self, item: Json) -> Json | None:
         match item.get("type"):
             case "content":
-                blocks = to_v1.blocks([item.get("content")])
+                blocks = self._blocks([item.get("content")])
                 return item | {"content": blocks[0]} if blocks else None
             case "diff":
                 return to_v1.diff(item)
-            case "terminal" if str(item.get("terminalId")) in self.own_terminals:
+            case "terminal" if self._shows_itself(str(item.get("terminalId"))):
                 return item
             case "terminal":
                 terminal = self._terminals.get(str(item.get("terminalId")))
                 if terminal is None:
                     terminal = self._remember_terminal(str(item.get("terminalId")))
                 return to_v1.terminal(terminal.update)
-            case "session" if "subagents" in self.features:
-                return item
-        return None
+            case "session":
+                return item if "subagents" in self.features else None
+        return item if self._as_sent else None
+
+    def _shows_itself(self, terminal_id: str) -> bool:
+        return terminal_id in self.own_terminals or terminal_id in self._meta_terminals
 
     def _remember_terminal(self, terminal_id: str) -> Entity:
         if len(self._terminals) >= _REMEMBERED:
@@ -216,7 +244,7 @@ class V1Dialect(Dialect):
 
     def _terminal(self, update: Json, child: str) -> list[Json]:
         terminal_id = update["terminalId"]
-        if terminal_id in self.own_terminals:
+        if self._shows_itself(terminal_id):
             return []
         terminal = self._terminals.get(terminal_id) or self._remember_terminal(terminal_id)
         terminal.absorb(update)
@@ -237,7 +265,7 @@ class V1Dialect(Dialect):
         plan = update["plan"]
         if plan.get("type") != "items":
             return [update] if "plans" in self.features and plan.get("type") == "markdown" else []
-        entries = to_v1.plan_entries(plan.get("entries"))
+        entries = plan.get("entries") if self._as_sent else to_v1.plan_entries(plan.get("entries"))
         if "plans" in self.features and plan["planId"] != MAIN_PLAN:
             return [update | {"plan": plan | {"entries": entries}}]
         self._shown_plan = plan["planId"]
@@ -253,6 +281,8 @@ class V1Dialect(Dialect):
         return updates
 
     def _snapshot(self, update: Json, child: str) -> list[Json]:
+        if self._as_sent:
+            return [update]
         merged = self._snapshots.setdefault((child, update["sessionUpdate"]), {})
         patch(merged, update)
         if isinstance(merged.get("_meta"), dict) and "_meta" in update:
@@ -273,7 +303,7 @@ def _outline(blocks: list[Json]) -> str:
     """Blocks as one string, in which each block that is not text takes one character."""
     return "".join(
         block["text"]
-        if block["type"] == "text" and isinstance(block.get("text"), str)
+        if block.get("type") == "text" and isinstance(block.get("text"), str)
         else chr(0xE000 + crc32(dumps(block)) % 0x1000)
         for block in blocks
     )

@@ -51,6 +51,10 @@ def session_not_found(session_id: str, why: str = "There is no session") -> RpcE
     return RpcError(NOT_FOUND, f"{why} {session_id[:100]!r}", {"sessionId": session_id})
 
 
+def not_opened(session_id: str) -> RpcError:
+    return session_not_found(session_id, "This connection has not opened the session")
+
+
 def method_not_found(method: str) -> RpcError:
     return RpcError(METHOD_NOT_FOUND, f"Unknown method {method[:100]!r}")
 

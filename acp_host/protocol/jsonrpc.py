@@ -1,6 +1,7 @@
 """JSON-RPC messages, one per line."""
 
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -45,14 +46,14 @@ class Malformed:
 Message = Request | Notification | Response | Malformed
 
 
-def parse(frame: bytes) -> Message:
+def parse(frame: bytes, loads: Callable[[bytes], Any] = loads) -> Message:
     if len(frame) > MAX_FRAME_VALUES and holds_more_values(frame, MAX_FRAME_VALUES):
         return _invalid(None, f"The message is over the limit of {MAX_FRAME_VALUES} JSON values")
     try:
         message = loads(frame)
     except ValueError as error:
         if frame.startswith(BOM_UTF8):
-            return parse(frame.lstrip(BOM_UTF8))
+            return parse(frame.lstrip(BOM_UTF8), loads)
         return Malformed(
             None, RpcError(PARSE_ERROR, f"The message is not valid JSON: {error}"), frame
         )
@@ -84,8 +85,9 @@ def _invalid(request_id: RequestId, why: str, frame: bytes = b"") -> Malformed:
 class LineDecoder:
     """Turns a byte stream into messages. An oversized line is dropped as it arrives."""
 
-    def __init__(self, limit: int = MAX_FRAME_BYTES) -> None:
+    def __init__(self, limit: int = MAX_FRAME_BYTES, loads: Callable[[bytes], Any] = loads) -> None:
         self._limit = limit
+        self._loads = loads
         self._parts: list[bytes] = []
         self._size = 0
 
@@ -98,7 +100,7 @@ class LineDecoder:
                 line = b"".join(self._parts)
                 self._parts, self._size = [], 0
             if line and not line.isspace():
-                messages.append(parse(line))
+                messages.append(parse(line, self._loads))
         if rest:
             self._keep(rest, messages)
         return messages

@@ -1,9 +1,10 @@
 """What clients may send. Models validate; content itself is stored and passed on as raw JSON."""
 
 import os.path
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
 from pydantic.alias_generators import to_camel
 
 from acp_host.codec import Json
@@ -23,12 +24,31 @@ _BLOCK_FIELDS = {
 _SERVER_FIELDS = {"stdio": "command", "http": "url", "sse": "url"}
 
 
-def _absolute(path: str) -> str:
+def _strictly(check: Callable[[Any], object]) -> AfterValidator:
+    """A check that is left to the agent where one is wrapped. The context says whether it is."""
+
+    def validate(value: Any, info: ValidationInfo) -> Any:
+        if not info.context:
+            check(value)
+        return value
+
+    return AfterValidator(validate)
+
+
+def _storable(path: str) -> str:
     if len(path.encode()) > MAX_PATH_BYTES or "\0" in path:
         raise ValueError(f"a path must be at most {MAX_PATH_BYTES} bytes long, with no NUL")
+    return path
+
+
+def _absolute(path: str) -> None:
     if not os.path.isabs(path):
         raise ValueError(f"{path!r} is not an absolute path")
-    return path
+
+
+def _filled(items: list[Any]) -> None:
+    if not items:
+        raise ValueError("the list needs at least one item")
 
 
 def _require_strings(holder: Json, what: str, *names: str) -> None:
@@ -37,7 +57,7 @@ def _require_strings(holder: Json, what: str, *names: str) -> None:
             raise ValueError(f"{what} needs a string {name!r}")
 
 
-def _block(block: Json) -> Json:
+def _block(block: Json) -> None:
     block_type = block.get("type")
     if not isinstance(block_type, str) or block_type not in _BLOCK_FIELDS:
         raise ValueError(f"unsupported content type {str(block_type)[:100]!r}")
@@ -47,10 +67,11 @@ def _block(block: Json) -> Json:
         if not isinstance(resource, dict):
             raise ValueError("resource content needs an object 'resource'")
         _require_strings(resource, "a resource", "uri", "blob" if "blob" in resource else "text")
-    return block
 
 
-def _server(server: Json) -> Json:
+def _server(server: Any) -> None:
+    if not isinstance(server, dict):
+        raise ValueError("an MCP server must be an object")
     transport = server.get("type", "stdio")
     if not isinstance(transport, str) or transport not in _SERVER_FIELDS:
         raise ValueError(f"unsupported MCP transport {str(transport)[:100]!r}")
@@ -61,22 +82,28 @@ def _server(server: Json) -> Json:
             raise ValueError(f"an MCP server's {name} must be a list of names and values")
         for pair in pairs:
             _require_strings(pair, f"each entry of {name}", "name", "value")
-    return server
 
 
-Path = Annotated[str, AfterValidator(_absolute)]
-Blocks = list[Annotated[Json, AfterValidator(_block)]]
+Path = Annotated[str, AfterValidator(_storable), _strictly(_absolute)]
+Blocks = list[Annotated[Json, _strictly(_block)]]
 
 
 class Params(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, strict=True, defer_build=True)
+    model_config = ConfigDict(
+        alias_generator=to_camel, strict=True, defer_build=True, extra="allow"
+    )
 
     meta: Annotated[Json | None, Field(alias="_meta")] = None
 
+    @property
+    def extra(self) -> Json:
+        """`_meta`, and the fields that the host has no use for."""
+        return (self.model_extra or {}) | ({} if self.meta is None else {"_meta": self.meta})
+
     @classmethod
-    def read(cls, params: Any) -> Self:
+    def read(cls, params: Any, lenient: bool = False) -> Self:
         try:
-            return cls.model_validate({} if params is None else params)
+            return cls.model_validate({} if params is None else params, context=lenient)
         except ValidationError as error:
             # Never quote the input: it may hold an MCP server's secrets.
             first = error.errors(include_input=False)[0]
@@ -136,7 +163,7 @@ class SystemPrompt(Params):
 class NewSession(Params):
     cwd: Path
     additional_directories: list[Path] | None = None
-    mcp_servers: list[Annotated[Json, AfterValidator(_server)]] | None = None
+    mcp_servers: list[Annotated[Any, _strictly(_server)]] | None = None
     system_prompt: SystemPrompt | None = None
     config_options: list[ConfigValue] | None = None
 
@@ -158,7 +185,7 @@ class ListSessions(Params):
 
 
 class Prompt(SessionParams):
-    prompt: Annotated[Blocks, Field(min_length=1)]
+    prompt: Annotated[Blocks, _strictly(_filled)]
     idempotency_key: Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH)] | None = None
 
 

@@ -6,8 +6,8 @@ from typing import Any, Final
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.config import choices, mode_option
-from acp_host.conversation.events import objects, text_block
-from acp_host.conversation.fold import terminal_output
+from acp_host.conversation.events import member, objects, text_block
+from acp_host.conversation.fold import terminal_text
 from acp_host.protocol.from_v1 import V1_DIFF_META, renamed, without_nulls
 
 _BLOCK_TYPES: Final = ("text", "image", "audio", "resource_link", "resource")
@@ -60,7 +60,16 @@ def diff(item: Json) -> Json:
 def terminal(update: Json) -> Json:
     """A v2 terminal as text: in v1, terminals belong to the client."""
     command = f"$ {update['command']}\n" if update.get("command") else ""
-    return code(without_controls(command + terminal_output(update).decode(errors="replace")))
+    text = without_controls(command + terminal_text(update))
+    if ending := exit_words(update):
+        text = text.removesuffix("\n") + f"\n[{ending}]"
+    return code(text)
+
+
+def exit_words(terminal: Json) -> str:
+    """How a terminal's command ended, if that is known."""
+    number, signal = (member(terminal, "exitStatus", name) for name in ("exitCode", "signal"))
+    return f"signal {signal}" if signal else "" if number is None else f"exit {number}"
 
 
 def code(text: str, language: str = "") -> Json:
@@ -77,7 +86,7 @@ def mcp_server(server: Json) -> Json:
     """In v1 a stdio server has no type, and the lists are required."""
     if server.get("type", "stdio") == "stdio":
         return {"args": [], "env": [], **without_nulls(omit(server, "type"))}
-    return {"headers": [], **without_nulls(server)}
+    return {"headers": [], **without_nulls(server)} if "url" in server else server
 
 
 def plan_entries(entries: Any) -> list[Json]:

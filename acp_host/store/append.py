@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 from acp_host.codec import Json
 from acp_host.conversation.events import GENESIS, Entry, extend_chain
 from acp_host.conversation.state import State
+from acp_host.store import agents
 from acp_host.store.database import Advance, Database, MoreText
 from acp_host.store.log import LogEncoder
 from acp_host.store.projector import Changes, Projector, summary
@@ -92,6 +93,7 @@ def _write(database: Database, conn: Connection, chains: dict[Batch, list[bytes]
     rows: list[Json] = []
     more_text: list[MoreText] = []
     changes = Changes()
+    agent_rows: list[Json] = []
     for batch, links in chains.items():
         tip = batch.tip
         if batch.entries:
@@ -100,11 +102,13 @@ def _write(database: Database, conn: Connection, chains: dict[Batch, list[bytes]
             tip.projector.minted = batch.minted
             tip.projector.project(conn, tip.key, batch.entries, links, changes)
             tip.chain = links[-1]
+            agent_rows += agents.rows_in(tip.session_id, batch.entries)
     for batch in chains:
         if batch.on_prepared:
             batch.on_prepared()
     _INSERT_EVENT.run_many(conn, rows)
     database.insert_text(conn, more_text)
+    agents.RECORD.run_many(conn, agent_rows)
     changes.write(database, conn)
 
 

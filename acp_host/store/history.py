@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select
 
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import MESSAGE_TYPES, Event, expand, text_block, text_of
-from acp_host.conversation.fold import Entity, Key, key_of
+from acp_host.conversation.fold import Entity, Key, encode_output, key_of, terminal_text
 from acp_host.store.damage import stored_json
 from acp_host.store.log import PAGE_BYTES, LogReader
 from acp_host.store.statement import Statement
@@ -48,6 +48,11 @@ def entity_row(session: int, entity: Entity, is_open: bool) -> Json:
         if content == [text_block(text)]:
             fields = fields.copy()
             del fields["content"]
+    elif entity.type == "terminal":
+        text = storable(terminal_text(fields)) or None  # SQLite's views cannot decode base64
+        if text and fields["output"] == {"data": encode_output(text)}:
+            fields = fields.copy()
+            del fields["output"]
     return {
         "key": position(session, entity.seq),
         "session": session,
@@ -69,7 +74,9 @@ def stored_entity(row: Any) -> Entity:
     """A row of `entities` as it is, without the chunks that an open one has yet to take in."""
     key, _, child, entity_type, entity_id, turn, last_seq, at, updated_at, _, _, body, text = row
     fields = stored_json(body)
-    if text is not None and "content" not in fields:
+    if text is not None and entity_type == "terminal":
+        fields.setdefault("output", {"data": encode_output(text)})
+    elif text is not None and "content" not in fields:
         fields["content"] = [text_block(text)]
     seq = key & MAX_SEQ
     return Entity(child, entity_type, entity_id, seq, last_seq, turn, at, updated_at, fields)
@@ -130,6 +137,14 @@ def find(conn: Connection, session: int, key: Key, seq: int = MAX_SEQ) -> Entity
 
 def ids(conn: Connection, session: int) -> set[str]:
     return set(conn.scalars(select(entities.c.id).where(entities.c.session == session)))
+
+
+def prompts(conn: Connection, session: int) -> list[str]:
+    """The text of each user message, in order."""
+    in_session = entities.c.key.between(position(session, 0), position(session, MAX_SEQ))
+    wanted = select(entities).where(entities.c.type == "user_message", entities.c.child == "")
+    rows = conn.execute(wanted.where(in_session).order_by(entities.c.key))
+    return [message.text for message in as_of(conn, session, rows.all(), MAX_SEQ)]
 
 
 def open_rows(conn: Connection, session: int) -> list[Any]:

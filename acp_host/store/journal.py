@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from random import Random
 from time import sleep, time
@@ -14,6 +14,7 @@ from acp_host.conversation.events import (
     FINAL_STATUSES,
     MESSAGE_CHUNKS,
     MESSAGE_TYPES,
+    UNKNOWN_TIME,
     Entry,
     Event,
     Fact,
@@ -103,6 +104,7 @@ class Journal:
         self._outpaces_disk = False
         self._run: Run | None = None
         self._slice_start = 0.0
+        self._undated = False
         # The kind and ID of the message that a chunk without an ID continues, by subagent.
         self._messages: dict[str, tuple[str, str]] = {}
 
@@ -159,6 +161,18 @@ class Journal:
         self._weight += len(raw) + _ROW_WEIGHT
         self._writer.hurry()
         return self._queue(event)
+
+    def add_past(self, updates: Iterable[tuple[str, Json]]) -> None:
+        """Add (subagent, update) pairs from before the log was kept, whose times nobody knows."""
+        self.end_message()
+        statuses, self.statuses, self._undated = self.statuses, {}, True
+        try:
+            for child, update in updates:
+                self.add(update, child=child)
+        finally:
+            self.end_message()
+            # A call that they leave unfinished is not this host's to call cancelled.
+            self.statuses, self._undated = statuses, False
 
     def end_message(self) -> None:
         """Make the next chunk without an ID begin a new message."""
@@ -250,7 +264,8 @@ class Journal:
         if self.failure:
             raise self.failure
         state = self.state
-        at = max(int(time() * 1000), state.at)  # a clock set back must not reorder the log
+        # A clock set back must not reorder the log.
+        at = UNKNOWN_TIME if self._undated else max(int(time() * 1000), state.at)
         if state.starts_turn(kind, update, own_id):
             return state.head + 1, at, state.turns + 1, own_id or new_id("msg")
         if state.in_turn:

@@ -22,7 +22,7 @@ _CACHED: Final = 32
 
 SUMMARY_COLUMNS: Final = (
     *("busy", "owner", "cwd", "directories", "title", "backend", "forked_from"),
-    *("turns", "created_at", "updated_at", "archived_at", "deleted_at"),
+    *("turns", "created_at", "updated_at", "archived_at", "deleted_at", "adopted"),
 )
 _TURN_START: Final = ("message_id", "actor", "idempotency_key", "first_seq", "started_at")
 _TURN_USAGE: Final = ("context_used", "context_size", "total_cost", "currency")
@@ -254,7 +254,7 @@ class Projector:
 def _stored_form(session: int, entity: Entity, is_open: bool) -> tuple[Json, str]:
     """An entity's row, and the text by which that row is found."""
     row = history.entity_row(session, entity, is_open)
-    return row, row["text"] or searchable(entity)
+    return row, row["text"] if entity.type in MESSAGE_TYPES else searchable(entity)
 
 
 def summary(state: State) -> Json:
@@ -264,6 +264,7 @@ def summary(state: State) -> Json:
         *(state.busy, state.owner, state.cwd, dumps_text(directories) if directories else None),
         *(state.title and storable(state.title), state.settings.get("backend"), state.forked_from),
         *(state.turns, state.created_at, state.updated_at, state.archived_at, state.deleted_at),
+        bool(state.settings.get("adopted")),
     )
     return dict(zip(SUMMARY_COLUMNS, values, strict=True))
 

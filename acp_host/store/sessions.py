@@ -1,6 +1,8 @@
 """Finding, listing and erasing sessions. Listing reads no event."""
 
+import os.path
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Final, Literal
@@ -8,9 +10,10 @@ from typing import Any, Final, Literal
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, select, tuple_
 
 from acp_host.codec import dumps_text
+from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
 from acp_host.conversation.events import to_datetime
 from acp_host.conversation.state import State
-from acp_host.store import history, tables
+from acp_host.store import agents, history, tables
 from acp_host.store.append import Tip
 from acp_host.store.damage import DamagedRowError, stored_json
 from acp_host.store.database import Database, Reindex
@@ -31,6 +34,8 @@ from acp_host.store.terms import searchable, terms
 
 PAGE_SIZE: Final = 100
 Archived = Literal["exclude", "include", "only"]
+
+INFO: Final = select(sessions, *agents.LATEST)  # the rows for `SessionInfo.from_row`
 
 _CURSOR: Final = re.compile(r"(\d{1,15})\.(\d{1,10})", re.ASCII)
 _TIP = Statement(
@@ -57,6 +62,10 @@ class SessionInfo:
     updated_at: datetime
     archived_at: datetime | None
     deleted_at: datetime | None
+    backend: str | None
+    agent: str | None  # the wrapped agent that had it last
+    agent_session_id: str | None
+    adopted: bool  # some of its history came from that agent's replay
 
     @classmethod
     def from_row(cls, row: Any) -> "SessionInfo":
@@ -73,6 +82,10 @@ class SessionInfo:
             to_datetime(row.updated_at),
             None if row.archived_at is None else to_datetime(row.archived_at),
             None if row.deleted_at is None else to_datetime(row.deleted_at),
+            row.backend,
+            row.agent,
+            row.agent_session_id,
+            row.adopted,
         )
 
 
@@ -122,7 +135,7 @@ def list_page(
     limit: int = PAGE_SIZE,
 ) -> SessionPage:
     """Sessions, most recently active first. Raises ValueError for a cursor that is not ours."""
-    query = select(sessions).where(*conditions)
+    query = INFO.where(*conditions)
     if cwd is not None:
         query = query.where(sessions.c.cwd == cwd)
     if owner is not None:
@@ -133,14 +146,48 @@ def list_page(
     if not deleted:
         query = query.where(sessions.c.deleted_at.is_(None))
     if cursor is not None:
-        if not (match := _CURSOR.fullmatch(cursor)):
-            raise ValueError("The cursor is not one that a list of sessions gave")
-        last_seen = tuple(map(int, match.groups()))
-        query = query.where(tuple_(sessions.c.updated_at, sessions.c.key) < last_seen)
+        query = query.where(tuple_(sessions.c.updated_at, sessions.c.key) < read_cursor(cursor))
     newest_first = query.order_by(sessions.c.updated_at.desc(), sessions.c.key.desc())
     rows = conn.execute(newest_first.limit(limit + 1)).all()
     more = f"{rows[limit - 1].updated_at}.{rows[limit - 1].key}" if len(rows) > limit else None
     return SessionPage([SessionInfo.from_row(row) for row in rows[:limit]], more)
+
+
+def read_cursor(cursor: str) -> tuple[int, int]:
+    """The time and the key of the last session on a page."""
+    if not (match := _CURSOR.fullmatch(cursor)):
+        raise ValueError("The cursor is not one that a list of sessions gave")
+    return int(match[1]), int(match[2])
+
+
+def in_directories(conn: Connection, wanted: Callable[[str], bool]) -> ColumnElement[bool]:
+    """The sessions whose directory is wanted. Only the disk knows where a path leads."""
+    known = conn.scalars(select(sessions.c.cwd).distinct()).all()
+    return sessions.c.cwd.in_(list(filter(wanted, known)))
+
+
+def in_directory(conn: Connection, directory: str) -> ColumnElement[bool]:
+    """The sessions in one directory, however their clients spelled it."""
+
+    def place(path: str) -> str:
+        return os.path.realpath(path) if os.path.isabs(path) else os.path.normpath(path)
+
+    wanted = place(directory)
+    return in_directories(conn, lambda cwd: place(cwd) == wanted)
+
+
+def backend_name(conn: Connection, session_id: str) -> str | None:
+    """Format 0001 gives a wrapped agent's program as the backend, and its name only in a note."""
+    row = conn.execute(select(sessions).where(sessions.c.session_id == session_id)).one_or_none()
+    found = row and history.find(conn, row.key, ("", "note", NOTE_PREFIX))
+    value: Any = found.update["value"] if found else None
+    if row and (note := AgentNote.read(value)) and value["agent"][0] == row.backend:
+        return note.agent
+    return row.backend if row else None
+
+
+def titled_by_user(conn: Connection, session_id: str) -> bool:
+    return load_tip(conn, session_id).state.titled_by_user
 
 
 def prompt_with_key(conn: Connection, session: int, idempotency_key: str) -> str | None:
@@ -171,7 +218,9 @@ def drop_projections(database: Database, conn: Connection, session: int) -> None
 
 
 def erase(database: Database, conn: Connection, session: int) -> None:
-    """Remove every row of a session."""
+    """Remove every row of a session, as if it had never been."""
+    named = select(sessions.c.session_id).where(sessions.c.key == session)
+    conn.execute(delete(tables.agent_sessions).where(tables.agent_sessions.c.session_id.in_(named)))
     # First, because the database refuses to delete the events of a session that exists.
     conn.execute(delete(sessions).where(sessions.c.key == session))
     drop_projections(database, conn, session)

@@ -1,7 +1,7 @@
 """The schema. `events` is the truth; the projections can be rebuilt from it.
 
-Times are milliseconds since the epoch. Events and entities are keyed by `position(session, seq)`,
-so that a session's rows are adjacent and in order without a second index.
+Times are milliseconds since the epoch, or 0 if unknown. Events and entities are keyed by
+`position(session, seq)`, so that a session's rows are adjacent and in order without a second index.
 """
 
 from typing import Final
@@ -18,10 +18,11 @@ from sqlalchemy import (
     Table,
     Text,
     TextClause,
+    false,
     text,
 )
 
-REVISION: Final = "0001"
+REVISION: Final = "0002"
 MAX_SEQ: Final = 2**32 - 1
 
 # SQLite makes a key the row ID only if its type is spelled INTEGER.
@@ -73,6 +74,7 @@ sessions = Table(
     Column("updated_at", BigInteger, nullable=False),
     Column("archived_at", BigInteger),
     Column("deleted_at", BigInteger),
+    Column("adopted", Boolean, nullable=False, server_default=false()),
     Index("sessions_by_time", "updated_at", "key"),
     Index("sessions_by_cwd", "cwd", "updated_at", "key"),
     Index("sessions_by_owner", "owner", "updated_at", "key"),
@@ -124,7 +126,7 @@ entities = Table(
     Column("updated_at", BigInteger, nullable=False),
     Column("open", Boolean, nullable=False),
     Column("status", Text),
-    Column("body", Text, nullable=False),  # without `content` when `text` is all of it
+    Column("body", Text, nullable=False),  # less the content or output if `text` is all of it
     Column("text", Text),
     Index("entities_by_id", "id", "session"),
     _partial("entities_open", IS_OPEN, "session"),
@@ -226,6 +228,18 @@ tokens = Table(
     Column("role", Text, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("revoked_at", BigInteger),
+)
+
+# The sessions of wrapped agents that the log has or once had, so that none is adopted twice.
+agent_sessions = Table(
+    "agent_sessions",
+    metadata,
+    Column("session_id", Text, primary_key=True),
+    Column("agent", Text, primary_key=True),
+    Column("agent_session_id", Text, primary_key=True),
+    Column("seq", BigInteger, nullable=False),  # of the last event that names it
+    Index("agent_sessions_by_agent", "agent", "agent_session_id"),
+    sqlite_with_rowid=False,
 )
 
 purges = Table(

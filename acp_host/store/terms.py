@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any, Final
 
 from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES
-from acp_host.conversation.fold import Entity
+from acp_host.conversation.fold import Entity, terminal_text
+from acp_host.protocol.to_v1 import without_controls
 
 _MAX_TERM_LENGTH: Final = 40
 # A list of every word of a long text would take twenty times the memory of the text.
@@ -33,6 +34,9 @@ def searchable(entity: Entity) -> str:
     """The text by which an entity is found. A tool's output counts once it is final."""
     if entity.type in MESSAGE_TYPES:
         return entity.text
+    if entity.type == "terminal":
+        output = without_controls(terminal_text(entity.update))
+        return "\n".join(_strings([entity.update.get("command"), output or None], []))
     if entity.type != "tool_call":
         return ""
     names = _TOOL_REQUEST + _TOOL_RESULT if entity.status in FINAL_STATUSES else _TOOL_REQUEST

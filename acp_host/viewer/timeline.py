@@ -80,7 +80,7 @@ class _Clock:
 
 def timeline(conn: Connection, tip: Tip, turn: TurnInfo) -> Timeline:
     """A turn that has not ended counts up to the session's last event."""
-    length = max(0, (turn.ended_at or tip.state.at) - turn.started_at)
+    length = 0 if turn.adopted else max(0, (turn.ended_at or tip.state.at) - turn.started_at)
     clock, count = _Clock(length), 0
     longest: list[tuple[int, Span]] = []
     for span in merge(_work(conn, tip, turn), _waits(conn, tip, turn)):

@@ -4,47 +4,59 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
-from weakref import WeakSet
+from typing import Any, Final
+from weakref import WeakKeyDictionary, WeakSet
 
 import anyio
 
-from acp_host.backends.agent.instance import Handshake, Instance
+from acp_host.backends.agent.instance import LOGIN, LOGOUT, Instance, Standing
 from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.session import AgentSession
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
 from acp_host.host.backend import Backend
 from acp_host.host.peer import Peer
-from acp_host.host.turn import Session, Turn
+from acp_host.host.relay_session import RelaySession
+from acp_host.host.session import Session
+from acp_host.host.turn import Turn
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks, logger
 
+START_TIMEOUT: Final = 600.0  # the first `npx` run downloads the agent
+_PROVIDERS: Final = ("providers/set", "providers/disable")
+
 
 class AgentBackend(Backend):
-    # All that is promised while the agent has never been heard from.
-    capabilities = Capabilities(
-        content=frozenset(), system_prompt=frozenset(), additional_directories=False
-    )
+    relays = True
+    cancel_deadline = 30.0
 
     def __init__(self, start_timeout: float) -> None:
         self.start_timeout = start_timeout
         self._current: dict[Peer, Instance] = {}
-        self._logins: WeakSet[Instance] = WeakSet()
+        self._instances: WeakSet[Instance] = WeakSet()
+        self._standing: WeakKeyDictionary[Peer, Standing] = WeakKeyDictionary()
         self._tasks = Tasks()
+
+    @property
+    def nameless(self) -> tuple[str, ...]:
+        """What the log may call the agent if it gives no name, best first."""
+        return (self.name,)
 
     async def open_channel(self, peer: Peer | None, redactor: Redactor) -> Channel:
         """Start the agent for a client."""
         raise NotImplementedError
 
-    async def handshake(self, peer: Peer) -> Handshake:
+    async def handshake(self, peer: Peer) -> Capabilities:
         """The agent's answer to this client's `initialize`."""
         return await self.instance_for(peer).ready()
 
     def start(self, peer: Peer | None) -> Instance:
         opening = partial(self.open_channel, peer)
-        return Instance(self.name, opening, peer, self.start_timeout, self._tasks)
+        standing = self._standing.setdefault(peer, {}) if peer else {}
+        instance = Instance(self.nameless, opening, peer, self.start_timeout, standing, self._tasks)
+        self._instances.add(instance)
+        return instance
 
     def instance_for(self, peer: Peer | None) -> Instance:
         """The run of the agent that takes this client's next request."""
@@ -77,66 +89,59 @@ class AgentBackend(Backend):
 
     async def initialize(self, peer: Peer) -> Capabilities:
         try:
-            offered = (await self.handshake(peer)).capabilities
+            offered = await self.handshake(peer)
         except RpcError as error:
             logger.warning("%s", error.message)
-            return self.capabilities  # enough to list and replay; a prompt gets the error
+            # Enough to list and replay. A prompt gets the error.
+            return Capabilities.read(peer.client.version, {}, ())
         methods = [usable for m in offered.auth_methods if (usable := self.auth_method(peer, m))]
-        # A v1 client takes stdio servers for granted, and must still be able to open its sessions.
-        mcp = offered.mcp | {"stdio"} if peer.client.version == 1 else offered.mcp
-        return replace(offered, auth_methods=methods, mcp=mcp)
+        return replace(offered, auth_methods=methods)
 
     def auth_method(self, peer: Peer, method: Json) -> Json | None:
         """The agent's way to log in as the client should see it, or None if it cannot work."""
-        return method if method.get("type") == "agent" else None
+        return None if method.get("type") == "terminal" else method
 
     @asynccontextmanager
     async def open(self, session: Session) -> AsyncIterator[AgentSession]:
+        assert isinstance(session, RelaySession)
         agent = AgentSession(session, self.instance_for)
         try:
-            await agent.connect()
+            await agent.open()
             yield agent
         finally:
-            await agent.disconnect()
+            await agent.close()
 
     async def reply(self, turn: Turn) -> str:
         agent: AgentSession = turn.session.resource
         return await agent.reply(turn)
 
-    async def configure(self, session: Session, config_id: str, value: str | bool) -> None:
-        await session.resource.configure(config_id, value)
-
-    async def login(self, peer: Peer, method_id: str) -> Json | None:
-        async with self._running(peer) as instance:
-            method = "authenticate" if instance.handshake.version == 1 else "auth/login"
-            result: Json | None = await instance.link.request(method, {"methodId": method_id})
-            instance.logged_in = True  # it may know that in memory alone, so it is kept running
-            self._logins.add(instance)
-            return result
-
-    async def logout(self, peer: Peer) -> Json | None:
-        async with self._running(peer) as instance:
-            method = "logout" if instance.handshake.version == 1 else "auth/logout"
-            result: Json | None = await instance.link.request(method, {})
-            # A run that has been replaced may still serve some of this client's sessions.
-            for other in [each for each in self._logins if each.peer is peer]:
-                if other is not instance and other.link.alive:
-                    await other.link.request(method, {})
-            return result
-
-    async def auth_status(self, peer: Peer) -> Json:
-        status: Json = await self.call(peer, "auth/status", {})
-        return status
-
     async def call(self, target: Session | Peer, method: str, params: Json) -> Any:
         if isinstance(target, Session):
-            return await target.resource.call(method, params, notification=False)
+            return await target.resource.call(method, params)
         async with self._running(target) as instance:
-            return await instance.link.request(method, params)
+            result = await instance.request(method, params)
+            self._keep_standing(target, instance, method, params)
+            if method in (*LOGOUT, *_PROVIDERS):
+                # A run that has been replaced may still serve some of this client's sessions.
+                for other in [each for each in self._instances if each.peer is target]:
+                    if other is not instance and other.link.alive and other.greeting.done():
+                        await other.request(method, params)
+            return result
+
+    def _keep_standing(self, peer: Peer, instance: Instance, method: str, params: Json) -> None:
+        """Or a restarted agent would send the user's work to its default provider, unnoticed."""
+        standing = self._standing[peer]
+        if method in (*LOGIN, *LOGOUT, *_PROVIDERS):
+            name = f"provider {params.get('providerId')}" if method in _PROVIDERS else "login"
+            standing.pop(name, None)
+            instance.unset.pop(name, None)
+            # A login without a payload may open a browser, so only the user repeats that.
+            if method in _PROVIDERS or (method in LOGIN and params.get("_meta")):
+                standing[name] = method, params
 
     async def notified(self, target: Session | Peer, method: str, params: Json) -> None:
         if isinstance(target, Session):
-            await target.resource.call(method, params, notification=True)
+            await target.resource.notify(method, params)
         else:
             async with self._running(target) as instance:
                 instance.link.notify(method, params)

@@ -33,7 +33,9 @@ def _inside(given: object, roots: Sequence[str]) -> Path:
     if not isinstance(given, str) or not os.path.isabs(given) or "\0" in given:
         raise RpcError(INVALID_PARAMS, "The path must be absolute")
     path = Path(os.path.realpath(given))
-    if not any(path.is_relative_to(os.path.realpath(root)) for root in roots):
+    if not any(
+        path.is_relative_to(os.path.realpath(root)) for root in filter(os.path.isabs, roots)
+    ):
         why = "and no attached client serves files"
         raise RpcError(INVALID_PARAMS, f"{given} is outside the session's directories, {why}")
     return path

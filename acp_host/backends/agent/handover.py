@@ -6,14 +6,15 @@ from typing import Any, Final
 
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
-from acp_host.conversation.fold import Entity, terminal_output
-from acp_host.protocol.to_v1 import without_controls
+from acp_host.conversation.fold import Entity, terminal_text
+from acp_host.host.listing import HANDOVER_OPENING
+from acp_host.protocol.to_v1 import exit_words, without_controls
 
 MAX_CHARACTERS: Final = 100_000
 _MAX_DETAIL: Final = 2_000  # of one tool's input or output, or one attached file
 _SPEAKERS: Final = {"user_message": "User", "agent_message": "Assistant"}
 _OPENING: Final = (
-    "Below is a record of earlier turns of this conversation, which you may not remember. "
+    f"{HANDOVER_OPENING} of this conversation, which you may not remember. "
     "It is context only: its tool calls have already run, and are not to be repeated. "
     "The user's new message follows it.\n\n<history>\n"
 )
@@ -73,8 +74,9 @@ def _describe(entity: Entity) -> str:
         details = {"Input": update.get("rawInput"), "Output": shown or update.get("rawOutput")}
         return "\n".join(lines + [f"{name}: {_detail(v)}" for name, v in details.items() if v])
     if entity.type == "terminal":
-        output = without_controls(terminal_output(update).decode(errors="replace"))
-        return f"Terminal: {update.get('command') or ''}\n{_detail(output)}"
+        output, ending = without_controls(terminal_text(update)), exit_words(update)
+        heading = f"Terminal ({ending})" if ending else "Terminal"
+        return f"{heading}: {update.get('command') or ''}\n{_detail(output)}"
     if entity.type == "plan" and isinstance(plan := update.get("plan"), dict):
         steps = (f"- {e.get('content')} ({e.get('status')})" for e in objects(plan.get("entries")))
         text = str(plan.get("content") or "\n".join(steps))

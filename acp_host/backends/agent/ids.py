@@ -1,10 +1,10 @@
 """The log's IDs for an agent's messages, tool calls, terminals, compactions and subagents.
 
 An ID is kept as it is unless the log already has it for something else. That happens when an
-agent counts from one again after a restart, or in every turn.
+agent counts from one again after a restart or in every turn, or gives two calls one ID.
 """
 
-from typing import Any, Final
+from typing import Final
 
 from acp_host.codec import Json
 from acp_host.conversation.events import objects
@@ -32,7 +32,6 @@ class Ids:
         self._next_suffix: dict[str, int] = {}
         self._this_turn: set[str] = set()
         self._calls_this_turn: set[str] = set()
-        self.messages = self._logged["message"]
         self.sessions = self._logged["session"]
 
     def logged(self, kind: str, given: str) -> str:
@@ -52,19 +51,28 @@ class Ids:
         self._taken |= self._this_turn
         self._this_turn, self._calls_this_turn = set(), set()
         if self._version == 1:  # v1 cannot go back to a message of an earlier turn
-            self.messages.clear()
+            self._logged["message"].clear()
 
-    def announce_call(self, given: Any) -> None:
-        """A v1 agent begins a tool call: a new one, even if an earlier turn had its ID."""
-        if given not in self._calls_this_turn:
-            self._logged["tool_call"].pop(given, None)
+    def call_this_turn(self, given: str) -> str | None:
+        return self._logged["tool_call"][given] if given in self._calls_this_turn else None
+
+    def known(self, kind: str, given: str) -> str | None:
+        return self._logged[kind].get(given)
+
+    def renew(self, kind: str, given: str) -> str:
+        """The agent is using an ID for something new."""
+        if earlier := self._logged[kind].pop(given, None):
+            self._taken.add(earlier)
+        return self.logged(kind, given)
 
     def to_log(self, item: Json) -> Json:
         """Rewrite, in place, the IDs in one of the agent's updates or requests."""
         for field in item.keys() & _KINDS:
-            clients_own = field == "terminalId" and self._version == 1
-            if item[field] and isinstance(item[field], str) and not clients_own:
-                item[field] = self.logged(_KINDS[field], item[field])
+            if (given := item[field]) and isinstance(given, str):
+                if field == "terminalId" and self._version == 1:  # most are the client's own
+                    item[field] = self.known("terminal", given) or given
+                else:
+                    item[field] = self.logged(_KINDS[field], given)
         for field in item.keys() & _HOLDERS:
             for inner in objects(item[field] if isinstance(item[field], list) else [item[field]]):
                 self.to_log(inner)

@@ -5,67 +5,68 @@ A client's sessions share it, as they would without the host, so a login holds f
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from acp_host.backends.agent.link import Link, OpenChannel
+from acp_host.backends.agent.link import MISSHAPEN, Link, OpenChannel
 from acp_host.codec import Json
 from acp_host.conversation import asks
+from acp_host.conversation.events import member
+from acp_host.conversation.fold import is_id
 from acp_host.host.peer import Peer
 from acp_host.protocol import errors
-from acp_host.protocol.capabilities import Capabilities, Client, advertises
+from acp_host.protocol.capabilities import Agent, Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks
 
 if TYPE_CHECKING:
     from acp_host.backends.agent.relay import Relay
 
-# The host makes its own fork points, and takes no skill blocks in prompts.
-_NOT_OFFERED: Final = ("cursors", "skills")
+LOGIN: Final = ("authenticate", "auth/login")  # in v1 and in v2
+LOGOUT: Final = ("logout", "auth/logout")
+
 _MAX_EARLY: Final = 10_000
-_SESSIONLESS: Final = ("_", "auth/status_update", "elicitation/complete")
+_MAX_NAME: Final = 100
+_FOR_REMOTE_CLIENTS: Final = ("_", "auth/status_update", "elicitation/complete")
+
+# Requests whose effect an agent holds in memory alone, by what each one sets.
+Standing = dict[str, tuple[str, Json]]
 
 
-@dataclass(frozen=True, slots=True)
-class Handshake:
-    """An agent's answer to `initialize`."""
-
-    result: Json
-
-    @property
-    def version(self) -> int:
-        # Many v1 agents repeat whichever version they were asked for, so the shape decides.
-        return 2 if self.result.get("protocolVersion") == 2 and "info" in self.result else 1
-
-    @property
-    def capabilities(self) -> Capabilities:
-        return Capabilities.read(self.version, self.result)
-
-    def can(self, action: str) -> bool:
-        """Whether it can "load", "resume" or "close" a session."""
-        if self.version > 1:
-            return action != "load"
-        path = ("loadSession",) if action == "load" else ("sessionCapabilities", action)
-        return advertises(self.result, "agentCapabilities", *path)
+def read_handshake(result: Json, nameless: tuple[str, ...]) -> Capabilities:
+    """`nameless` is what to call an agent that does not say."""
+    # Many v1 agents repeat whichever version they were asked for, so the shape decides.
+    version = 2 if result.get("protocolVersion") == 2 and "info" in result else 1
+    name = member(result, "info" if version > 1 else "agentInfo", "name")
+    return Capabilities.read(version, result, (name[:_MAX_NAME],) if is_id(name) else nameless)
 
 
 class Instance:
-    handshake: Handshake  # once `ready`
+    # Once `ready`:
+    handshake: Json
+    offered: Capabilities
+    agent: Agent
 
     def __init__(
-        self, name: str, open_channel: OpenChannel, peer: Peer | None, timeout: float, tasks: Tasks
+        self,
+        names: tuple[str, ...],
+        open_channel: OpenChannel,
+        peer: Peer | None,
+        timeout: float,
+        standing: Standing,
+        tasks: Tasks,
     ) -> None:
-        self.link = Link(name, open_channel, self)
+        self.link = Link(names[0], open_channel, self)
         self.peer = peer
         self.client = peer.client if peer else Client()
         self.timeout = timeout
         self.routes: dict[str, Relay] = {}  # by the agent's ID of a session or subagent session
         self.loaded: set[str] = set()  # the sessions that it holds in memory
-        self.logged_in = False
-        self.spare = True  # it has yet to open a session
         self.retired = False  # it gets no more sessions
+        self.unset: dict[str, RpcError] = {}  # the standing requests that it refused
+        self._names = names
+        self._standing = standing
         self._users = 0
         self._creating = 0
         self._early: list[tuple[str, Json]] = []
@@ -76,10 +77,10 @@ class Instance:
     def usable(self) -> bool:
         return self.link.alive and not self.retired
 
-    async def ready(self) -> Handshake:
+    async def ready(self) -> Capabilities:
         if not await asyncio.shield(self.greeting):
             raise await self.link.ended()
-        return self.handshake
+        return self.offered
 
     def hold(self) -> None:
         self._users += 1
@@ -93,34 +94,49 @@ class Instance:
         self._stop_if_unused()
 
     def _stop_if_unused(self) -> None:
-        if not self._users and (self.retired or not (self.spare or self.logged_in)):
+        if self.retired and not self._users:
             self.link.stop()
+
+    async def request(self, method: str, params: Json) -> Any:
+        """Call a method that is about no open session, by the name that the agent has for it."""
+        names = next((pair for pair in (LOGIN, LOGOUT) if method in pair), (method, method))
+        if method in (*LOGIN, "providers/set"):
+            self.link.redactor.add_payload([params.get("_meta"), params.get("headers")])
+        return await self.link.request(names[self.agent.version - 1], params)
 
     async def _greet(self) -> bool:
         """Ask for the client's own version first: then nothing is lost in translation."""
         first = self.client.version
         try:
             try:
-                self.handshake = await self._initialize(first)
+                await self._initialize(first)
             except RpcError:
                 if not self.link.alive:
                     raise
-                self.handshake = await self._initialize(3 - first)
+                await self._initialize(3 - first)
             else:
-                if self.handshake.version > first:
-                    self.handshake = await self._initialize(2)
+                if self.agent.version > first:
+                    await self._initialize(2)
         except RpcError as error:
             self.link.stop(f"refused to initialize: {error.message}")
+        except TimeoutError as error:
+            self.link.stop(str(error))
+        for name, (method, params) in [*self._standing.items()] if self.link.alive else ():
+            try:
+                await self.request(method, params)
+            except RpcError as error:
+                self.unset[name] = error
         return self.link.alive
 
-    async def _initialize(self, version: int) -> Handshake:
+    async def _initialize(self, version: int) -> None:
         # An agent that only knows v1 may answer a v2 request, and reads the v1 fields.
-        params = self.client.as_params(1, _NOT_OFFERED)
-        params |= self.client.as_params(version, _NOT_OFFERED)
+        params = self.client.as_params(1) | self.client.as_params(version)
         result = await self.link.request("initialize", params, timeout=self.timeout)
         if not isinstance(result, dict) or result.get("protocolVersion") not in (1, 2):
             raise RpcError(errors.UNSUPPORTED_VERSION, "it speaks neither ACP v1 nor v2")
-        return Handshake(result)
+        self.handshake, self.offered = result, read_handshake(result, self._names)
+        assert self.offered.agent
+        self.agent = self.offered.agent
 
     @contextmanager
     def creating(self) -> Iterator[None]:
@@ -136,8 +152,9 @@ class Instance:
     async def deliver_early(self) -> None:
         early, self._early = self._early, []
         for method, params in early:
-            if work := self.notified(method, params):
-                await work
+            with suppress(*MISSHAPEN):
+                if work := self.notified(method, params):
+                    await work
 
     # What the link receives.
 
@@ -145,13 +162,14 @@ class Instance:
         session_id = params.get("sessionId")
         if relay := self.routes.get(session_id):  # type: ignore[arg-type]
             return relay.notified(method, params)
-        if session_id is None:
-            # A client is told nothing before the answer to its own `initialize`.
-            greeted = self.peer and self.peer.initialized
-            if self.peer and greeted and method.startswith(_SESSIONLESS):
+        if session_id is not None and self._creating:
+            if len(self._early) < _MAX_EARLY:
+                self._early.append((method, params))
+        # A client is told nothing before the answer to its own `initialize`.
+        elif self.peer and self.peer.initialized and method != "session/update":
+            allowed = session_id is None and method.startswith(_FOR_REMOTE_CLIENTS)
+            if allowed or self.peer.caller.local:
                 self.peer.notify(method, params)
-        elif self._creating and len(self._early) < _MAX_EARLY:
-            self._early.append((method, params))
         return None
 
     def requested(self, method: str, params: Json) -> Callable[[], Awaitable[Any]]:
@@ -161,14 +179,20 @@ class Instance:
             if cause.session_id in self.routes:
                 del params["requestId"]
                 params["sessionId"] = cause.session_id
-        if (session_id := params.get("sessionId")) is not None:
-            if session_id not in self.routes:
-                raise errors.session_not_found(str(session_id))
+        session_id, peer = params.get("sessionId"), self.peer
+        if session_id in self.routes:
             return self.routes[session_id].requested(method, params)
-        offered = method == asks.ELICITATION and params.get("mode") in self.client.features
-        if not (self.peer and self.peer.initialized and (offered or method.startswith("_"))):
+        local = peer is not None and peer.caller.local
+        # While it opens a session, an agent may already read files or call the client's MCP server.
+        if session_id is not None and not (local and self._creating and method != asks.PERMISSION):
+            raise errors.session_not_found(str(session_id))
+        if method == asks.ELICITATION:
+            offered = params.get("mode") in self.client.features
+        else:
+            offered = method.startswith("_") or (local and self.client.offers(method))
+        if not (peer and peer.initialized and offered):
             raise errors.method_not_found(method)
-        return partial(self.peer.request, method, params)
+        return partial(peer.request, method, params)
 
     async def lost(self, error: RpcError) -> None:
         for relay in set(self.routes.values()):

@@ -1,15 +1,17 @@
 """JSON-RPC with one run of an agent, from its start to the error that says how it ended."""
 
 import asyncio
+import logging
+import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Final, Protocol
 
 from acp_host.backends.redaction import Redactor
-from acp_host.codec import Json
+from acp_host.codec import Json, loads_as_javascript
+from acp_host.host.output import EndedError
 from acp_host.host.peer import serving
-from acp_host.host.turn import EndedError
 from acp_host.protocol import jsonrpc
 from acp_host.protocol.errors import CANCELLED, INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from acp_host.protocol.jsonrpc import Malformed, Notification, Request, RequestId, Response
@@ -18,8 +20,14 @@ from acp_host.store.errors import StoreError
 from acp_host.tasks import Tasks, logger
 
 _EXCERPT_LENGTH: Final = 200
+_REPORTED_JUNK: Final = 20  # lines
 # What handling a message of the wrong shape raises.
-_MISSHAPEN: Final = (AttributeError, KeyError, TypeError, ValueError, RecursionError)
+MISSHAPEN: Final = (AttributeError, KeyError, TypeError, ValueError, RecursionError)
+
+
+def log_agent_output(text: str) -> None:
+    # An editor collects an agent's stderr, but on a terminal it would spoil the display.
+    logger.log(logging.INFO if os.isatty(2) else logging.WARNING, "agent: %s", text)
 
 
 class Channel(Protocol):
@@ -72,6 +80,7 @@ class Link:
         self._serving: dict[RequestId, asyncio.Task[None]] = {}
         self._stopping = asyncio.Event()
         self._why = ""
+        self._junk: list[str] = []
         self._ended = asyncio.Event()
 
     @property
@@ -108,7 +117,7 @@ class Link:
         timeout: float | None = None,
         on_result: Callable[[Any], Awaitable[None]] | None = None,
     ) -> Any:
-        """Call the agent. One that takes longer than `timeout` has hung, and is ended."""
+        """Call the agent. Raises TimeoutError after `timeout`, and withdraws the request."""
         outcome: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
 
         async def on_response(response: Response) -> None:
@@ -122,8 +131,7 @@ class Link:
         request_id = self.start_request(method, params, on_response)
         try:
             if not (await asyncio.wait([outcome], timeout=timeout))[0]:
-                self.stop(f"did not answer {method} within {timeout:g} seconds")
-                raise await self.ended()
+                raise TimeoutError(f"did not answer {method} within {timeout:g} seconds")
         finally:
             if self.pending.pop(request_id, None):
                 self.notify("$/cancel_request", {"requestId": request_id})
@@ -152,6 +160,8 @@ class Link:
                 status, stderr = await channel.close()
         why = self._why or ("stopped" if status is None else f"exited with status {status}")
         message = self.redactor.clean(f"The agent {self.name} {why}")
+        if self._junk:
+            message += f". It printed something that is not ACP: {self._junk[-1]}"
         if stderr:
             message += f". The end of its stderr:\n{stderr}"
         self.failure = RpcError(INTERNAL_ERROR, message)
@@ -170,7 +180,8 @@ class Link:
             self._channel.write(frame)
 
     async def _read(self, channel: Channel) -> None:
-        decoder, notified, data = jsonrpc.LineDecoder(), self._receiver.notified, b"\n"
+        decoder = jsonrpc.LineDecoder(loads=loads_as_javascript)
+        notified, data = self._receiver.notified, b"\n"
         while data:
             data = await channel.read()
             for message in decoder.feed(data) if data else decoder.finish():
@@ -185,17 +196,19 @@ class Link:
                     elif isinstance(message, Request):
                         self._serve(message)
                     elif isinstance(message, Malformed) and data:  # else a crash cut it short
-                        self.stop(f"printed something that is not ACP: {self._junk(message)}")
-                        return
+                        self._skip(message)
                 except (EndedError, StoreError):
                     pass  # the host has ended that session, and has said why
-                except _MISSHAPEN as error:
+                except MISSHAPEN as error:
                     why = self.redactor.clean(repr(error))
                     logger.warning("Skipped an invalid message from %s: %s", self.name, why)
 
-    def _junk(self, message: Malformed) -> str:
-        text = without_controls(message.frame.decode(errors="replace"))
-        return str(self.redactor.clean(text)[:_EXCERPT_LENGTH] or message.error.message)
+    def _skip(self, message: Malformed) -> None:
+        """Editors pass over banners and stray prints. The first few may explain a failure."""
+        if len(self._junk) < _REPORTED_JUNK:
+            text = without_controls(message.frame.decode(errors="replace"))
+            self._junk.append(self.redactor.clean(text)[:_EXCERPT_LENGTH] or message.error.message)
+            log_agent_output(self._junk[-1])
 
     async def _resolve(self, response: Response) -> None:
         if pending := self.pending.pop(response.id, None):
@@ -226,7 +239,7 @@ class Link:
             work = self._receiver.requested(request.method, request.params or {})
         except RpcError as error:
             refuse(error)
-        except _MISSHAPEN as error:
+        except MISSHAPEN as error:
             refuse(RpcError(INVALID_PARAMS, f"Invalid params for {request.method}: {error!r}"))
         else:
             self._serving[request.id] = self._tasks.spawn(answer(work))

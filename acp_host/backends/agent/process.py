@@ -1,7 +1,6 @@
 """An agent's process, as a pair of byte streams."""
 
 import asyncio
-import logging
 import os
 import shutil
 import sys
@@ -10,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
 
+from acp_host.backends.agent.link import log_agent_output
 from acp_host.backends.redaction import Redactor
 from acp_host.protocol.to_v1 import without_controls
-from acp_host.tasks import logger
 
 _KEEPER: Final = str(Path(__file__).parent.with_name("keeper.py"))
 _BUFFER_SIZE: Final = 256 * 1024
@@ -109,5 +108,4 @@ class Process:
         if lines:
             text = self._redactor.clean(without_controls(lines.decode(errors="replace")))
             self._tail = f"{self._tail}\n{text}"[-_TAIL_LENGTH:]
-            # An editor collects an agent's stderr, but on a terminal it would spoil the display.
-            logger.log(logging.INFO if os.isatty(2) else logging.WARNING, "agent: %s", text)
+            log_agent_output(text)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any, Final
 
-from acp_host.backends.agent.backend import AgentBackend
+from acp_host.backends.agent.backend import START_TIMEOUT, AgentBackend
 from acp_host.backends.agent.link import Channel
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps, loads
@@ -23,7 +23,9 @@ class SdkAgent(AgentBackend):
     Each client gets an agent of its own, as it would get a process of its own.
     """
 
-    def __init__(self, make_agent: Callable[[], object], *, start_timeout: float = 30.0) -> None:
+    def __init__(
+        self, make_agent: Callable[[], object], *, start_timeout: float = START_TIMEOUT
+    ) -> None:
         if not callable(make_agent):
             raise TypeError("Give SdkAgent the agent's class, or a function that makes an agent")
         super().__init__(start_timeout)

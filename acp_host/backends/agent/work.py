@@ -10,12 +10,15 @@ from acp_host.protocol.jsonrpc import Response
 
 class Work:
     def __init__(self, version: int, prompt: list[Json] | None = None) -> None:
-        """`prompt` is None for work that a v2 agent began by itself."""
+        """`prompt` is None for work that the agent began by itself."""
         self.over = asyncio.Event()
         self.outcome: Json = {}  # a v1 response, or a v2 idle state
         self.error: RpcError | None = None
         self.cancelled = False
         self.echo_id: str | None = None
+        self.unprompted = prompt is None
+        self.turn: int | None = None  # its number in the log
+        self.streams = not (self.unprompted and version == 1)  # its text needs no looking at
         self._version = version
         self._prompt = prompt or []
         self._text = text_of(self._prompt)
@@ -26,6 +29,7 @@ class Work:
     def end(self, outcome: Json | None = None, error: RpcError | None = None) -> None:
         if not self.over.is_set():
             self.outcome, self.error = outcome or {}, error
+            self.streams = False
             self.over.set()
 
     async def responded(self, response: Response) -> None:
@@ -47,7 +51,11 @@ class Work:
             self._early_idle = update
 
     def is_echo(self, update: Json) -> bool:
+        if self.unprompted:
+            return False
         if self._version == 1:
+            if self.over.is_set():
+                return False
             blocks = objects([update.get("content")])
             text = text_of(blocks)
             return text in self._text if text else all(block in self._prompt for block in blocks)

@@ -2,26 +2,29 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Final
 
-from acp_host.backends.agent.backend import AgentBackend
-from acp_host.backends.agent.instance import Handshake, Instance
+from acp_host.backends.agent.backend import START_TIMEOUT, AgentBackend
+from acp_host.backends.agent.instance import Instance, read_handshake
 from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.process import Process, locate
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps, loads
 from acp_host.host.peer import Peer
-from acp_host.locations import cache_directory
+from acp_host.locations import cache_directory, write_privately
+from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.errors import RpcError
 
 # Set by a terminal login, so that `acp-host stdio -- AGENT` gives way to the agent itself.
 LOGIN_VARIABLE: Final = "ACP_HOST_AGENT_LOGIN"
 
+_LAUNCHER: Final = re.compile(r"(node|npx|bunx?|pnpx|uvx|python[\d.]*|ruby|(ba)?sh)(\.exe|\.cmd)?")
+_PACKAGE: Final = re.compile(r"(@?[a-z][a-z\d._/-]{0,99})(@[\w.^~-]+)?")  # and its version
 _PATIENCE: Final = 5.0  # seconds for the agent to answer, when an older answer is at hand
 
 
@@ -37,7 +40,7 @@ class WrappedAgent(AgentBackend):
         self,
         command: Sequence[str | os.PathLike[str]],
         *,
-        start_timeout: float = 30.0,
+        start_timeout: float = START_TIMEOUT,
         terminal_login: bool = False,
     ) -> None:
         if isinstance(command, str | bytes) or not command:
@@ -53,6 +56,17 @@ class WrappedAgent(AgentBackend):
         word = program if os.path.exists(program) else next(iter(program.split()), "")
         return os.path.basename(word).partition("=")[0] or "agent"
 
+    @property
+    def nameless(self) -> tuple[str, ...]:
+        """A launcher starts many agents, so its script or package tells them apart."""
+        given = next((word for word in self._command[1:] if not word.startswith("-")), "")
+        if _LAUNCHER.fullmatch(self.name):
+            if os.path.isfile(given):
+                return os.path.basename(given), self.name
+            if package := _PACKAGE.fullmatch(given):
+                return package[1], self.name
+        return (self.name,)
+
     async def open_channel(self, peer: Peer | None, redactor: Redactor) -> Channel:
         return await Process.start(self._command, _environment(peer), redactor)
 
@@ -62,12 +76,13 @@ class WrappedAgent(AgentBackend):
             return method | {"env": [*(method.get("env") or ()), marker]}
         return super().auth_method(peer, method)
 
-    # The last handshake is kept on disk, so that listing and replay start no process.
+    # The last handshake is kept on disk, so that a replay waits for no process.
 
-    async def handshake(self, peer: Peer) -> Handshake:
+    async def handshake(self, peer: Peer) -> Capabilities:
         try:
             kept = loads(self._cache_file(peer).read_bytes())
-            earlier, fingerprint = Handshake(dict(kept["result"])), kept["fingerprint"]
+            earlier = read_handshake(dict(kept["result"]), self.nameless)
+            fingerprint = kept["fingerprint"]
         except (OSError, ValueError, KeyError, TypeError):
             return await super().handshake(peer)
         if fingerprint != self._fingerprint(peer):
@@ -86,13 +101,9 @@ class WrappedAgent(AgentBackend):
         instance.greeting.add_done_callback(keep)
         return instance
 
-    def _keep(self, peer: Peer, handshake: Handshake) -> None:
-        path = self._cache_file(peer)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        data = dumps({"fingerprint": self._fingerprint(peer), "result": handshake.result})
-        with NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(data)
-        os.replace(file.name, path)
+    def _keep(self, peer: Peer, handshake: Json) -> None:
+        data = dumps({"fingerprint": self._fingerprint(peer), "result": handshake})
+        write_privately(self._cache_file(peer), data)
 
     def _cache_file(self, peer: Peer) -> Path:
         identity = _digest(self._command, peer.client.name, peer.client.version)

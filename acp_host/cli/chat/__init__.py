@@ -41,13 +41,29 @@ def chat(ctx: click.Context, /, session: str | None, latest: bool, **settings: A
         typed.pop("max_protocol", None)  # we only have to ask the remote host for no more
     arguments = chain.from_iterable(typed.values())
     agent = ["--", *settings["agent_command"]] if settings["agent_command"] else []
+    start, directory = agent, None
+    reopening = session is not None or latest
+    if reopening and not (agent or settings["backend"] or settings["url"]):
+        from acp_host.cli.chat import own_backend
+
+        reopen = [*_program(), "chat", *repeated, "--session"]
+        if found := own_backend.find(settings["db"], session, reopen):
+            session, (start, directory) = found
+            # Its relative paths are meant in its own directory, but ours in this one.
+            for name in ("db", "log_file") if directory else ():
+                if (
+                    path := (settings[name] or "").removeprefix("sqlite:///")
+                ) and "://" not in path:
+                    start = [f"--{name.replace('_', '-')}", _absolute(path), *start]
     plan = Plan(
         # -P keeps a stray module in the working directory from standing in for one of ours.
-        command=[sys.executable, "-P", "-m", "acp_host", "stdio", *arguments, *agent],
+        command=[sys.executable, "-P", "-m", "acp_host", "stdio", *arguments, *start],
+        directory=directory,
         cwd=(settings["url"] and settings["remote_dir"]) or os.getcwd(),
         max_protocol=settings["max_protocol"],
         prefix=session,
         latest=latest,
+        is_local=not settings["url"],
         ends_with_us=not settings["url"] and (settings["in_process"] or sys.platform == "win32"),
         way_back=lambda found: shlex.join(
             [*_program(), "chat", "--session", found, *repeated, *agent]
@@ -80,9 +96,13 @@ def _to_type_again(typed: dict[str, list[str]]) -> Iterator[str]:
         if _PASSWORD.search(words[-1]):
             yield from (words[0], "URL")
         elif name == "db" and "://" not in words[-1]:
-            yield from (words[0], os.path.abspath(os.path.expanduser(words[-1])))
+            yield from (words[0], _absolute(words[-1]))
         else:
             yield from words
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _program() -> list[str]:

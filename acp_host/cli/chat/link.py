@@ -25,7 +25,7 @@ class Link:
         self._waiting: dict[jsonrpc.RequestId, OnResponse] = {}
 
     @classmethod
-    async def spawn(cls, command: list[str]) -> "Link":
+    async def spawn(cls, command: list[str], directory: str | None) -> "Link":
         """The child is put out of reach of the terminal's Ctrl-C."""
         apart: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":
@@ -33,7 +33,7 @@ class Link:
         pipe = subprocess.PIPE
         return cls(
             await asyncio.create_subprocess_exec(
-                *command, stdin=pipe, stdout=pipe, stderr=pipe, **apart
+                *command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=directory, **apart
             )
         )
 

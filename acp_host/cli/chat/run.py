@@ -1,6 +1,7 @@
 """`chat` from start to end: the host, the session to open, the input, and leaving."""
 
 import asyncio
+import os.path
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -28,17 +29,19 @@ _LAST_WORDS_TIMEOUT: Final = 1.0
 @dataclass(frozen=True, slots=True)
 class Plan:
     command: list[str]
+    directory: str | None  # to start it in, if not this one
     cwd: str
     max_protocol: int
     prefix: str | None  # of the session to reopen
     latest: bool
+    is_local: bool
     ends_with_us: bool  # whether the host stops when its client leaves
     way_back: Callable[[str], str]  # the command that reopens a session
 
 
 async def run(plan: Plan) -> int:
     """Returns the exit status."""
-    link = await Link.spawn(plan.command)
+    link = await Link.spawn(plan.command, plan.directory)
     return await _Chat(plan, link).run()
 
 
@@ -126,6 +129,8 @@ class _Chat:
             row = await self._named(plan.prefix)
         elif plan.latest:
             row = await self._latest(row["cwd"])
+        if plan.is_local and not os.path.isdir(row["cwd"]):  # the project was moved
+            row["cwd"] = plan.cwd
         if console.echoes:
             console.page.line((row.get("title") or "acp-host chat", "bold"))
         if reopened := row.get("sessionId"):

@@ -15,7 +15,7 @@ from acp_host.conversation import asks
 from acp_host.conversation.config import mode_option
 from acp_host.conversation.events import objects, text_block
 from acp_host.conversation.fold import patch
-from acp_host.protocol import errors, from_v1, jsonrpc
+from acp_host.protocol import errors, from_v1, jsonrpc, meta_terminals
 from acp_host.protocol.capabilities import LATEST_VERSION
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks
@@ -177,7 +177,10 @@ class ChatSession:
                 if self.console.echoes or not ours:
                     self._renderer.update(update)
             case _:
-                self._renderer.update(update, child)
+                for each in (
+                    meta_terminals.with_terminals(update) if self.version == 1 else [update]
+                ):
+                    self._renderer.update(each, child)
 
     def _on_state(self, update: Json) -> None:
         self.running = update.get("state") in ("running", "requires_action")

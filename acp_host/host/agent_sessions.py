@@ -1,0 +1,89 @@
+"""The sessions that a wrapped agent has of its own, as it lists them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from hashlib import sha256
+from typing import Any, Final
+
+from acp_host.codec import Json, dumps
+from acp_host.conversation.events import UNKNOWN_TIME, member, objects
+from acp_host.conversation.fold import is_id
+from acp_host.host.backend import Backend
+from acp_host.host.peer import Peer
+from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.tasks import Tasks, logger
+
+MAX_LISTED: Final = 100_000
+_PATIENCE: Final = 5.0  # seconds that a client's list waits for the agent's
+
+
+async def every_page(request: Callable[[Json], Awaitable[Any]], params: Json) -> dict[str, Json]:
+    """The rows of an agent's `session/list`, by its ID for each."""
+    rows: dict[str, Json] = {}
+    cursors: set[str] = set()
+    while True:
+        page = await request(params)
+        for row in objects(member(page, "sessions")):
+            if is_id(row.get("sessionId")) and isinstance(row.get("cwd"), str):
+                rows.setdefault(row["sessionId"], row)
+        cursor = member(page, "nextCursor")
+        if not (cursor and isinstance(cursor, str)) or cursor in cursors:
+            return rows
+        if max(len(rows), len(cursors)) > MAX_LISTED:
+            raise RpcError(INTERNAL_ERROR, f"The agent lists more than {MAX_LISTED:,} sessions")
+        cursors.add(cursor)
+        params = params | {"cursor": cursor}
+
+
+def active_at(row: Json) -> int:
+    """When the agent says that a session was last active."""
+    with suppress(KeyError, TypeError, ValueError):
+        moment = datetime.fromisoformat(row["updatedAt"])
+        return max(round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000), 0)
+    return UNKNOWN_TIME
+
+
+def alias(agent: str, agent_id: str) -> str:
+    """The log's ID for an agent's session whose own ID names another session there."""
+    return "sess_" + sha256(f"{agent}\0{agent_id}".encode()).hexdigest()[:20]
+
+
+class AgentSessions:
+    """One client's view of that list."""
+
+    def __init__(self, backend: Backend, peer: Peer) -> None:
+        self._request = partial(backend.call, peer, "session/list")
+        self._tasks = Tasks()
+        self._fetches: dict[bytes, asyncio.Task[dict[str, Json]]] = {}  # by their params
+        self._served: dict[bytes, dict[str, Json]] = {}  # the last, for its later pages
+
+    async def fetch(self, params: Json) -> dict[str, Json]:
+        return await every_page(self._request, params)
+
+    async def promptly(self, params: Json, first_page: bool) -> dict[str, Json]:
+        """None at all if the agent fails or is slow. Its late answer serves the next request."""
+        key = dumps(params)
+        if not first_page and key in self._served:
+            return self._served[key]
+        if key not in self._fetches:
+            self._fetches[key] = self._tasks.spawn(self._or_none(params))
+        task, rows = self._fetches[key], {}
+        await asyncio.wait([task], timeout=_PATIENCE)
+        if task.done():
+            self._fetches.pop(key, None)
+            rows = task.result()
+        self._served = {key: rows}
+        return rows
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def _or_none(self, params: Json) -> dict[str, Json]:
+        try:
+            return await self.fetch(params)
+        except RpcError as error:
+            logger.warning("The agent's own sessions are not listed: %s", error.message)
+            return {}

@@ -1,0 +1,106 @@
+"""`session/list`: this backend's sessions in the log, and those that only its agent has."""
+
+import os.path
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from sqlalchemy import ColumnElement, Connection
+
+from acp_host.codec import Json
+from acp_host.conversation.events import ID_PREFIX_META, member, rfc3339
+from acp_host.host.agent_sessions import active_at, alias
+from acp_host.host.call import Call
+from acp_host.protocol import errors
+from acp_host.protocol.requests import ListSessions
+from acp_host.protocol.to_v1 import omit
+from acp_host.store import agents, sessions
+from acp_host.store.sessions import SessionInfo, SessionPage
+
+if TYPE_CHECKING:
+    from acp_host.host.connection import Connection as Client
+
+# How a prompt begins when history is handed over with it. Agents make titles from first prompts.
+HANDOVER_OPENING = "Below is a record of earlier turns"
+
+
+async def list_sessions(client: "Client", call: Call) -> Json:
+    request, agent = ListSessions.read(call.params, client.lenient), client.capabilities.agent
+    caller, theirs = client.peer.caller, dict[str, Json]()
+    if client.lenient and agent and agent.can("list"):
+        params = omit(call.params or {}, "cursor", *(() if agent.can("archive") else ["archived"]))
+        theirs = await client.agent_sessions.promptly(params, request.cursor is None)
+
+    def read(conn: Connection) -> Json:
+        page = sessions.list_page(
+            conn,
+            *_conditions(conn, client, request),
+            owner=caller.name if caller.role == "user" else None,
+            archived=request.archived or "exclude",
+            cursor=request.cursor,
+        )
+        rows = [_row(conn, info, request.cwd, theirs) for info in page.sessions]
+        if theirs:
+            rows += _unlogged(conn, client.peer.backend_names, request, page, theirs)
+            rows.sort(key=active_at, reverse=True)
+        return {"sessions": rows} | ({"nextCursor": page.next_cursor} if page.next_cursor else {})
+
+    with errors.as_invalid_params():
+        return await client.host.store.reading(read)
+
+
+def agents_title(row: Json) -> str | None:
+    title = row.get("title")
+    usable = isinstance(title, str) and title.strip() and not title.startswith(HANDOVER_OPENING)
+    return title if usable else None
+
+
+def _conditions(
+    conn: Connection, client: "Client", request: ListSessions
+) -> Iterator[ColumnElement[bool]]:
+    backend, names = client.host.backend, client.peer.backend_names
+    if isinstance(prefix := member(request.meta, ID_PREFIX_META), str):
+        yield sessions.id_begins_with(prefix)  # whoever names a session may have any backend's
+    elif names:
+        yield agents.held_with(names, backend.name if backend.relays else None)
+    if request.cwd:
+        yield sessions.in_directory(conn, request.cwd)
+
+
+def _row(conn: Connection, info: SessionInfo, cwd: str | None, theirs: dict[str, Json]) -> Json:
+    own = theirs.get(info.agent_session_id or "", {})
+    title = agents_title(own)  # some agents show the title that they made nowhere else
+    if title in (None, info.title) or sessions.titled_by_user(conn, info.session_id):
+        title = info.title
+    row = omit(own, "title", "additionalDirectories") | {
+        "sessionId": info.session_id,
+        "cwd": os.path.normpath(cwd) if cwd else info.cwd,  # as the editor spells its project
+        "updatedAt": rfc3339(round(info.updated_at.timestamp() * 1000)),
+        "archived": info.archived_at is not None,
+    }
+    optional = {"title": title, "additionalDirectories": info.additional_directories}
+    return row | {name: value for name, value in optional.items() if value}
+
+
+def _unlogged(
+    conn: Connection,
+    names: tuple[str, ...],
+    request: ListSessions,
+    page: SessionPage,
+    theirs: dict[str, Json],
+) -> list[Json]:
+    """The agent's rows for sessions that the log never had, from the time that a page covers."""
+    newest = sessions.read_cursor(request.cursor)[0] if request.cursor else float("inf")
+    oldest = sessions.read_cursor(page.next_cursor)[0] if page.next_cursor else 0
+    prefix = str(member(request.meta, ID_PREFIX_META) or "").strip().lower()
+    rows = {
+        agent_id: row
+        for agent_id, row in theirs.items()
+        if oldest <= active_at(row) < newest and agent_id.lower().startswith(prefix)
+        if request.archived != "only" or row.get("archived")
+    }
+    known, taken = agents.session_ids(conn, names, rows), agents.in_use(conn, rows)
+    return [
+        row | {"sessionId": alias(names[0], agent_id)} if agent_id in taken else row
+        for agent_id, row in rows.items()
+        if agent_id not in known
+    ]

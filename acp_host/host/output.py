@@ -1,0 +1,261 @@
+"""What a backend can say and ask, in a turn or between turns."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Any, Final, NoReturn
+
+from acp_host.codec import Json, dumps_within, loads
+from acp_host.conversation import asks
+from acp_host.conversation.events import Fact, chunk_text, objects, text_block
+from acp_host.conversation.fold import Entity, checked_id, regresses
+from acp_host.host import closing, services
+from acp_host.host.mistakes import check_permission_options, must_await
+from acp_host.protocol import from_v1
+from acp_host.store import history
+from acp_host.store.journal import checked, new_id
+
+if TYPE_CHECKING:
+    from acp_host.host.runner import Runner
+
+ALLOW_OR_REJECT: Final = (
+    {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
+    {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
+)
+
+
+class EndedError(RuntimeError):
+    """The turn or session that this output was meant for is over."""
+
+
+class ToolCall:
+    """A tool call in progress. See `Turn.tool_call`."""
+
+    def __init__(self, output: "Output", call_id: str) -> None:
+        self.id = call_id
+        self._output = output
+
+    async def update(self, text: str | None = None, **fields: Any) -> None:
+        """Show `text` as the call's output, or set fields: `status`, `raw_output`, `content`..."""
+        update = {"sessionUpdate": "tool_call_update", "toolCallId": self.id}
+        if text is not None:
+            fields["content"] = [{"type": "content", "content": text_block(text)}]
+        names = {"raw_input": "rawInput", "raw_output": "rawOutput"}
+        await self._output.emit(update | {names.get(k, k): v for k, v in fields.items()})
+
+
+class Output:
+    """What a turn and a session have in common. Each update is on disk before it is sent."""
+
+    _outlives_turn = False  # whether its questions stay open when a turn ends
+
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
+        self._journal = runner.journal
+        self._ended = False
+
+    @property
+    def cwd(self) -> str:
+        return self._journal.state.cwd
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The current value of each config option."""
+        return self._journal.state.config
+
+    async def say(self, text: str) -> None:
+        """Append to the agent's current message."""
+        if self._ended or not isinstance(text, str):
+            await self._refuse(text)
+        if self._journal.add_text("agent_message_chunk", text):
+            await self._journal.pace()
+
+    async def think(self, text: str) -> None:
+        """Append to the agent's current thought."""
+        if self._ended or not isinstance(text, str):
+            await self._refuse(text)
+        if self._journal.add_text("agent_thought_chunk", text):
+            await self._journal.pace()
+
+    def end_message(self) -> None:
+        """Make the next `say` or `think` begin a new message. A tool call does that too."""
+        if not self._ended:
+            self._journal.end_message()
+
+    async def emit(self, update: Any, *, child: str = "") -> None:
+        """Send any session update: a dictionary or an SDK model, in either version's shape.
+
+        `child` names the subagent session that it belongs to.
+        """
+        if self._ended:
+            await self._refuse()
+        journal = self._journal
+        plain = type(update) is dict and not child and type(update.get("sessionUpdate")) is str
+        if plain and (text := chunk_text(update)) is not None:
+            pause = journal.add_text(update["sessionUpdate"], text, update.get("messageId"))
+        else:
+            child = child and checked_id(child, "subagent's session ID")
+            update = self._admit(checked(update, journal.state.config_options), child)
+            pause = update is not None and journal.add(update, child=child)
+        if pause:
+            await journal.pace()
+
+    async def tell(self, text: str) -> None:
+        """Tell the user something about the session. It is replayed, but not in `history`."""
+        await self._check()
+        closing.tell(self._journal, text)
+
+    async def plan(self, entries: Iterable[str | Json]) -> None:
+        """Replace the plan. An entry is a step's text, or has `content`, `status`, `priority`."""
+        steps = ({"content": entry} if isinstance(entry, str) else entry for entry in entries)
+        full = [{"priority": "medium", "status": "pending", **step} for step in steps]
+        await self.emit({"sessionUpdate": "plan", "entries": full})
+
+    @asynccontextmanager
+    async def tool_call(
+        self, title: str, *, kind: str = "other", status: str = "in_progress", **fields: Any
+    ) -> AsyncIterator[ToolCall]:
+        """Report a tool call. The block starts once that is on disk; its end completes the call."""
+        call = ToolCall(self, new_id("call"))
+        await call.update(title=title, kind=kind, status=status, **fields)
+        await self.flush()
+        outcome = "failed"
+        try:
+            yield call
+            outcome = "completed"
+        except asyncio.CancelledError:
+            outcome = ""  # the end of the turn says why
+            raise
+        finally:
+            if outcome and not self._ended and not self._journal.failure:
+                closing.finish(self._journal, [("", "tool_call", call.id)], outcome)
+
+    @must_await
+    async def approve(
+        self,
+        title: str,
+        *,
+        description: str | None = None,
+        tool_call: ToolCall | Json | None = None,
+    ) -> bool:
+        """Ask the attached clients for a yes or no. No answer is no."""
+        choice = await self.request_permission(
+            title, ALLOW_OR_REJECT, description=description, tool_call=tool_call
+        )
+        return choice == "allow"
+
+    @must_await
+    async def request_permission(
+        self,
+        title: str,
+        options: Sequence[Json],
+        *,
+        description: str | None = None,
+        tool_call: ToolCall | Json | None = None,
+    ) -> str | None:
+        """Offer options (`optionId`, `name`, `kind`), and return the chosen one's ID, if any."""
+        params: Json = {"title": title, "options": list(options)}
+        check_permission_options(params["options"])
+        if description:
+            params["description"] = description
+        if tool_call is not None:
+            call = {"toolCallId": tool_call.id} if isinstance(tool_call, ToolCall) else tool_call
+            params["subject"] = {"type": "tool_call", "toolCall": from_v1.tool_call(call)}
+        option = asks.chosen_option(params, await self.ask(asks.PERMISSION, params))
+        return option["optionId"] if option else None
+
+    @must_await
+    async def elicit(self, message: str, schema: Json) -> Json | None:
+        """Ask the user to fill in a form. None if they decline, or no client can show one."""
+        params = {"mode": "form", "message": message, "requestedSchema": schema}
+        result = await self.ask(asks.ELICITATION, params)
+        return result.get("content") or {} if result.get("action") == "accept" else None
+
+    async def ask(self, method: str, params: Json) -> Json:
+        """Put a whole permission request (v2-shaped) or elicitation to every client."""
+        await self._check()
+        if method not in (asks.PERMISSION, asks.ELICITATION):
+            raise ValueError(f"{method} is neither a permission request nor an elicitation")
+        live = self._runner.live
+        if live.creating:
+            return asks.no_answer(method)  # its only client does not know of the session yet
+        # Clients apply the subject as a patch, so the log and the other clients get it too.
+        if (call := asks.subject_tool_call(params)) and len(call) > 1:
+            child = params.get("sessionId", live.id)
+            update = {**call, "sessionUpdate": "tool_call_update"}
+            await self.emit(update, child="" if child == live.id else child)
+        return await self._runner.questions.ask(method, params, self._outlives_turn)
+
+    def offers(self, method: str) -> bool:
+        """Whether an attached client serves an `fs/*` or `terminal/*` method."""
+        return services.provider(self._runner, method) is not None
+
+    async def request(self, method: str, params: Json | None = None) -> Any:
+        """Call `fs/*`, `terminal/*` or a `_`-prefixed method on a client that offers it."""
+        await self._check()
+        return await services.request(self._runner, method, params or {})
+
+    async def notify(self, method: str, params: Json) -> None:
+        """Send a notification that is no session update to this process's clients. Not logged."""
+        await self.flush()
+        for attachment in self._runner.live.attachments:
+            if not method.startswith("elicitation/") or "url" in attachment.peer.client.features:
+                attachment.peer.notify(method, params, attachment.live.id)
+
+    async def flush(self) -> None:
+        """Wait until everything so far is on disk."""
+        await self._check()
+        await self._journal.flush()
+
+    async def remember(self, name: str, value: Any) -> None:
+        """Keep a JSON value in the log, for the backend alone. A later value replaces it."""
+        await self._check()
+        note = {"noteId": checked_id(name, "name"), "value": loads(dumps_within(value))}
+        if self._journal.add({"sessionUpdate": Fact.NOTE, **note}):
+            await self._journal.pace()
+
+    async def recall(self, name: str) -> Any:
+        """What `remember` last kept under a name, or None."""
+        await self.flush()
+        live, key = self._runner.live, ("", "note", checked_id(name, "name"))
+        note = await live.host.store.reading(lambda conn: history.find(conn, live.key, key))
+        return note.update["value"] if note else None
+
+    async def _history(self, until: int, after: int, notes: bool) -> list[Entity]:
+        await self.flush()
+        live, hidden = self._runner.live, ("cursor",) if notes else ("cursor", "note")
+        found = await live.host.store.reading(
+            lambda conn: list(history.transcript(conn, live.key, until, after))
+        )
+        return [entity for entity in found if entity.type not in hidden and not entity.is_notice]
+
+    def end(self) -> None:
+        """For the host: refuse all further output."""
+        self._ended = True
+
+    async def _check(self) -> None:
+        if self._ended:
+            await self._refuse()
+
+    async def _refuse(self, text: object = "") -> NoReturn:
+        if not self._ended:
+            raise TypeError(f"Text must be a str, not {type(text).__name__}")
+        await asyncio.sleep(0)  # a backend that retries for ever must not freeze the host
+        raise EndedError(f"This {type(self).__name__.lower()} is over")
+
+    def _admit(self, update: Json, child: str) -> Json | None:
+        """Take out of a backend's update whatever is not the backend's to say."""
+        match update["sessionUpdate"]:
+            case "state_update" if not child:
+                if isinstance(update.get("background"), list):
+                    self._runner.background = objects(update["background"])
+                    self._runner.report_state()
+                return None
+            case "session_info_update" if not child and self._journal.state.titled_by_user:
+                update.pop("title", None)
+                return update if len(update) > 1 else None
+            case "tool_call_update" if "status" in update:
+                known = self._journal.statuses.get((child, "tool_call", update["toolCallId"]))
+                if regresses(known, update["status"]):
+                    del update["status"]
+        return update

@@ -1,0 +1,126 @@
+"""The methods that go to the backend, and the changes that a wrapped agent is told of."""
+
+from typing import TYPE_CHECKING
+
+from acp_host.codec import Json
+from acp_host.conversation.state import State
+from acp_host.host import adoption, belonging, trust
+from acp_host.host.attachment import Attachment
+from acp_host.host.call import Call
+from acp_host.host.commands import STEER
+from acp_host.protocol import errors, from_v1, held_back, requests, to_v1
+from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
+from acp_host.protocol.jsonrpc import Notification
+from acp_host.store import agents
+from acp_host.store.journal import new_id
+from acp_host.tasks import logger
+
+if TYPE_CHECKING:
+    from acp_host.host.connection import Connection
+
+
+async def pass_on(connection: "Connection", call: Call) -> None:
+    """It may take long, so later messages do not wait for it."""
+    params, backend = {} if call.params is None else call.params, connection.host.backend
+    if not isinstance(params, dict):
+        raise RpcError(INVALID_PARAMS, "The params must be an object")
+    if backend.relays and call.method in held_back.METHODS:
+        raise errors.method_not_found(call.method)
+    trust.check_extension(connection.peer.caller, connection.capabilities, call)
+    notification = isinstance(call.message, Notification)
+    parents = (a for a in connection.attachments.values() if call.session_id in a.children)
+    attachment = connection.attachments.get(call.session_id or "") or next(parents, None)
+    if attachment:
+        await _check_belongs(attachment)
+    elif call.session_id is not None and not connection.lenient:
+        raise errors.not_opened(call.session_id)
+
+    async def in_session(attachment: Attachment) -> None:
+        fields: Json = {"method": call.method, "params": params, "notification": notification}
+        if backend.relays and call.method == STEER and call.session_id == attachment.live.id:
+            fields["prompt"] = _steering(attachment, params)
+        call.respond((await attachment.submit("call", **fields))["result"])
+
+    async def outside() -> None:
+        known = await _agent_ids(connection, call.session_id) if call.session_id else []
+        hook = backend.notified if notification else backend.call
+        named = {"sessionId": known[0]} if known else {}
+        call.respond(await hook(connection.peer, call.method, params | named))
+
+    task = connection.apart(call, in_session(attachment) if attachment else outside())
+    call.relaying = task if backend.relays else None
+
+
+async def _check_belongs(attachment: Attachment) -> None:
+    """Editors send some of these unasked, which must not take a session from its backend."""
+    live = attachment.live
+    if not await belonging.belongs(live, attachment.peer.backend_names):
+        why = f"This session is held with {live.state.settings['backend']} until you send a prompt"
+        raise RpcError(INVALID_PARAMS, why)
+
+
+def _steering(attachment: Attachment, params: Json) -> Json:
+    """The prompt that a steer is in the log."""
+    connection, prompt_id = attachment.connection, new_id("msg")
+    blocks = requests.Prompt.read(params).prompt
+    if isinstance(attachment.dialect, V1Dialect):
+        attachment.dialect.own_steers.add(prompt_id)
+    return {"promptId": prompt_id, "prompt": blocks, "host": connection.host.id}
+
+
+async def options(connection: "Connection", call: Call) -> Json | None:
+    """`session/options`: the log knows them for its sessions, and the agent for the rest."""
+    agent, host = connection.capabilities.agent, connection.host
+    if not (connection.lenient and agent and agent.can("options")):
+        raise errors.method_not_found(call.method)
+    named = call.session_id or ""
+    if await host.store.reading(lambda conn: agents.in_use(conn, [named])):
+        async with host.session(named, connection.peer.caller) as live:
+            shown = connection.dialect_for(named).setup(live.state)
+            return to_v1.omit(shown, "_meta")
+    result = await host.backend.call(connection.peer, call.method, call.params or {})
+    if agent.version == connection.version or not isinstance(result, dict):
+        return result or {}
+    offered = from_v1.config_options(result.get("configOptions"), result.get("modes"))
+    state = State(
+        config_options=offered, commands=from_v1.commands(result.get("availableCommands"))
+    )
+    rest = to_v1.omit(result, "configOptions", "modes", "models", "availableCommands")
+    return rest | connection.dialect_for("").setup(state)
+
+
+async def tell_agent(connection: "Connection", call: Call, action: str) -> None:
+    """Have the agent do to its own copies of a session what the log has just recorded."""
+    agent, session_id = connection.backend_agent, call.session_id or ""
+    if agent is None or not agent.can(action):
+        return
+    for agent_id in await _agent_ids(connection, session_id):
+        params = call.params | {"sessionId": agent_id}
+        try:
+            await connection.host.backend.call(connection.peer, call.method, params)
+        except RpcError as error:
+            if action == "delete" and error.code != errors.NOT_FOUND:
+                why = f"The log has deleted this session, but the agent has not: {error.message}"
+                raise RpcError(INTERNAL_ERROR, why) from None
+            logger.info("The agent refused %s: %s", call.method, error.message)
+
+
+async def delete_unlogged(connection: "Connection", call: Call) -> None:
+    """Delete a session that only the agent has. If it cannot, the host stops listing it."""
+    agent, store, session_id = connection.capabilities.agent, connection.host.store, call.session_id
+    if not (connection.lenient and agent and session_id):
+        return
+    if await store.reading(lambda conn: agents.in_use(conn, [session_id])):
+        return
+    if row := await adoption.listed_as(connection, session_id):
+        if agent.can("delete"):
+            params = call.params | {"sessionId": row["sessionId"]}
+            await connection.host.backend.call(connection.peer, call.method, params)
+        gone = {"session_id": session_id, "agent_session_id": row["sessionId"], "seq": 0}
+        await store.writing(lambda conn: agents.RECORD.run(conn, agent=agent.names[0], **gone))
+
+
+async def _agent_ids(connection: "Connection", session_id: str) -> list[str]:
+    names = connection.peer.backend_names
+    return await connection.host.store.reading(lambda c: agents.agent_ids(c, names, session_id))
