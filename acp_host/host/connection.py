@@ -171,7 +171,7 @@ class Connection:
                 logger.exception("%s failed", call.method[:100])
             call.fail(RpcError.describing(error))
 
-    async def _initialize(self, call: Call) -> Any:
+    async def _initialize(self, call: Call) -> None:
         if self._settled:
             raise RpcError(errors.INVALID_REQUEST, "This connection is already initialized")
         version = negotiate(call.params, self.host.max_protocol)
@@ -187,13 +187,14 @@ class Connection:
         except BaseException:
             self.peer.client = earlier
             raise
-        self.version, self.peer.initialized = version, True
+        self.version = version
         names = capabilities.agent.names if capabilities.agent else (self.host.backend.name,)
         self.peer.backend_names, self.backend_agent = names, capabilities.agent
         if names and self.peer.caller.local:
             self.host.on_named(names[0])
         self.capabilities = trust.offered_to(self.peer.caller, capabilities)
-        return self.capabilities.as_result(version, self.peer.client)
+        call.respond(self.capabilities.as_result(version, self.peer.client))
+        self.peer.greeted()
 
     def _cancel_request(self, params: Any) -> None:
         """Withdraw a held prompt, or what was passed to a wrapped agent. The rest run on."""

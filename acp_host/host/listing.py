@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import ColumnElement, Connection
 
 from acp_host.codec import Json
-from acp_host.conversation.events import ID_PREFIX_META, member, rfc3339
+from acp_host.conversation.events import ID_PREFIX_META, member
 from acp_host.host.agent_sessions import active_at, alias
 from acp_host.host.call import Call
 from acp_host.protocol import errors
@@ -74,7 +74,7 @@ def _row(conn: Connection, info: SessionInfo, cwd: str | None, theirs: dict[str,
     row = omit(own, "title", "additionalDirectories") | {
         "sessionId": info.session_id,
         "cwd": os.path.normpath(cwd) if cwd else info.cwd,  # as the editor spells its project
-        "updatedAt": rfc3339(round(info.updated_at.timestamp() * 1000)),
+        "updatedAt": info.updated_at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         "archived": info.archived_at is not None,
     }
     optional = {"title": title, "additionalDirectories": info.additional_directories}

@@ -21,6 +21,7 @@ Send = Callable[[bytes, str | None], Awaitable[None]]
 serving: Final[ContextVar[RequestId]] = ContextVar("serving", default=None)
 
 OUTBOX_BYTES: Final = 4 * 1024 * 1024
+_MAX_EARLY: Final = 100
 _WRITE_BYTES: Final = 128 * 1024
 _SLOWEST_RATE: Final = 64 * 1024  # bytes a second; a large frame gets that much longer
 
@@ -91,6 +92,7 @@ class Peer:
         self.initialized = False  # until then, nothing may be sent to it
         self.listening = True  # until its input ends
         self.closed = asyncio.Event()  # set once its last request is done with
+        self._early: list[bytes] = []
         self._ids = count(1)
         self._waiting: dict[RequestId, Callable[[Response], None]] = {}
 
@@ -112,7 +114,15 @@ class Peer:
         return response.result
 
     def notify(self, method: str, params: Json, session_id: str | None = None) -> None:
-        self.outbox.put(notification_frame(method, params), session_id)
+        if self.initialized:
+            self.outbox.put(notification_frame(method, params), session_id)
+        elif len(self._early) < _MAX_EARLY:
+            self._early.append(notification_frame(method, params))
+
+    def greeted(self) -> None:
+        """Its `initialize` has been answered."""
+        self.initialized, early, self._early = True, self._early, []
+        self.outbox.put(b"".join(early))
 
     def start_request(
         self,

@@ -67,11 +67,10 @@ class RelaySession(Session):
                 return note
         return None
 
-    async def prompts(self) -> list[str]:
-        """The text of each user message in the log."""
+    async def exchanges(self) -> list[tuple[str, str]]:
         await self.flush()
         live = self._runner.live
-        return await live.host.store.reading(lambda conn: history.prompts(conn, live.key))
+        return await live.host.store.reading(lambda conn: history.exchanges(conn, live.key))
 
     async def keep(self, note: AgentNote) -> None:
         await self.remember(note_name(note.agent), note._asdict())

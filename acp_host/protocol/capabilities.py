@@ -222,7 +222,9 @@ class Capabilities:
         methods = [
             method
             for method in self.auth_methods
-            if method.get("type") != "terminal" or "terminal_auth" in client.features or self.agent
+            if method.get("type") != "terminal"
+            or "terminal_auth" in client.features
+            or advertises(method, "_meta", "terminal-auth")  # the older form names its own command
         ]
         shared: Json = {"_meta": {**(self.meta or {}), SEQ_META: True}}
         if version == 1:

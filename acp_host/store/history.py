@@ -139,12 +139,18 @@ def ids(conn: Connection, session: int) -> set[str]:
     return set(conn.scalars(select(entities.c.id).where(entities.c.session == session)))
 
 
-def prompts(conn: Connection, session: int) -> list[str]:
-    """The text of each user message, in order."""
+def exchanges(conn: Connection, session: int) -> list[tuple[str, str]]:
+    """The text of each user message, and of the agent's messages that follow it."""
     in_session = entities.c.key.between(position(session, 0), position(session, MAX_SEQ))
-    wanted = select(entities).where(entities.c.type == "user_message", entities.c.child == "")
-    rows = conn.execute(wanted.where(in_session).order_by(entities.c.key))
-    return [message.text for message in as_of(conn, session, rows.all(), MAX_SEQ)]
+    said = entities.c.type.in_(["user_message", "agent_message"]), entities.c.child == ""
+    rows = conn.execute(select(entities).where(in_session, *said).order_by(entities.c.key))
+    found: list[tuple[str, list[str]]] = []
+    for message in as_of(conn, session, rows.all(), MAX_SEQ):
+        if message.type == "user_message":
+            found.append((message.text, []))
+        elif found and not message.is_notice:
+            found[-1][1].append(message.text)
+    return [(prompt, "".join(answer)) for prompt, answer in found]
 
 
 def open_rows(conn: Connection, session: int) -> list[Any]:

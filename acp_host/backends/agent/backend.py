@@ -150,6 +150,7 @@ class AgentBackend(Backend):
     async def _running(self, peer: Peer) -> AsyncIterator[Instance]:
         instance = self.instance_for(peer)
         instance.hold()
+        instance.pinned = True
         try:
             await instance.ready()
             yield instance

@@ -63,6 +63,8 @@ class Instance:
         self.timeout = timeout
         self.routes: dict[str, Relay] = {}  # by the agent's ID of a session or subagent session
         self.loaded: set[str] = set()  # the sessions that it holds in memory
+        self.has_served = False  # a session
+        self.pinned = False  # by a call outside any session, which it may remember in memory alone
         self.retired = False  # it gets no more sessions
         self.unset: dict[str, RpcError] = {}  # the standing requests that it refused
         self._names = names
@@ -94,7 +96,7 @@ class Instance:
         self._stop_if_unused()
 
     def _stop_if_unused(self) -> None:
-        if self.retired and not self._users:
+        if not self._users and (self.retired or (self.has_served and not self.pinned)):
             self.link.stop()
 
     async def request(self, method: str, params: Json) -> Any:
@@ -165,8 +167,7 @@ class Instance:
         if session_id is not None and self._creating:
             if len(self._early) < _MAX_EARLY:
                 self._early.append((method, params))
-        # A client is told nothing before the answer to its own `initialize`.
-        elif self.peer and self.peer.initialized and method != "session/update":
+        elif self.peer and method != "session/update":
             allowed = session_id is None and method.startswith(_FOR_REMOTE_CLIENTS)
             if allowed or self.peer.caller.local:
                 self.peer.notify(method, params)

@@ -127,7 +127,7 @@ class Opener:
                 self.why_unknown = "The agent cannot reopen its own session"
                 if note.id in relay.instance.loaded:  # its copy may be stale
                     relay.instance.retire()
-                    relay = await self._rejoin(peer)
+                    relay = await self._rejoin(relay, peer)
                 if agent.can("resume") or agent.can("load"):
                     await self._restore(relay, note)
             elif note and note.session == session.forked_from and forks:
@@ -138,7 +138,7 @@ class Opener:
                 raise
             cause = error.message.partition("\n")[0][:200]
             self.why_unknown = f"The agent could not restore this session ({cause})"
-            relay = await self._rejoin(peer)
+            relay = await self._rejoin(relay, peer)
         if not relay.agent_id:
             if not may_create:
                 raise RpcError(errors.NOT_FOUND, self.why_unknown)
@@ -165,9 +165,13 @@ class Opener:
         self.relay = Relay(self._session, instance, taken, self._listener)
         return self.relay
 
-    async def _rejoin(self, peer: Peer | None) -> Relay:
-        await self.disconnect()
-        return await self._join(peer)
+    async def _rejoin(self, relay: Relay, peer: Peer | None) -> Relay:
+        relay.instance.hold()  # if it is healthy, it serves again
+        try:
+            await self.disconnect()
+            return await self._join(peer)
+        finally:
+            relay.instance.release()
 
     async def _create(self, relay: Relay, method: str, params: Json) -> None:
         instance = relay.instance
@@ -219,7 +223,7 @@ class Opener:
 
     async def _catch_up(self, relay: Relay, replay: Replay) -> None:
         session = self._session
-        missed = replay.unlogged(await session.prompts(), await session.taken_ids())
+        missed = replay.unlogged(await session.exchanges(), await session.taken_ids())
         if missed and session.state.in_turn:
             turns = "A turn" if len(missed) == 1 else f"{len(missed)} turns"
             when = "The log takes in what is missing when the session is next opened"
@@ -268,6 +272,7 @@ class Opener:
     async def _opened(self, relay: Relay, result: Json | None) -> None:
         result = result or {}
         relay.instance.loaded.add(relay.agent_id)
+        relay.instance.has_served = True
         await self._session.hand_to(relay.instance.agent.names)
         relay.options.absorb(result)
         relay.setup = omit(result, "sessionId", "modes", "configOptions", "availableCommands")

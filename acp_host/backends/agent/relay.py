@@ -11,7 +11,7 @@ from acp_host.backends.agent import files
 from acp_host.backends.agent.instance import Instance
 from acp_host.backends.agent.options import Options
 from acp_host.backends.agent.own_work import Activity
-from acp_host.backends.agent.replayed import FROM_USER, Replay
+from acp_host.backends.agent.replayed import FROM_USER, Replay, blocks_of
 from acp_host.backends.agent.transcriber import Transcriber, with_envelope
 from acp_host.backends.agent.work import Work
 from acp_host.codec import Json
@@ -220,8 +220,7 @@ class Relay:
                 await self._session.emit({"sessionUpdate": "state_update", **state}, child=subagent)
 
     async def _user_message(self, update: Json) -> None:
-        content = update.get("content")
-        text = text_of(content if isinstance(content, list) else [content])
+        text = text_of(blocks_of(update))
         if text and text in self.steers:
             self.steers.remove(text)
         elif self.work and self.work.is_echo(update):

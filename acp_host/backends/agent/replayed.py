@@ -1,5 +1,6 @@
 """An agent's replay of a session, and which of its turns the log does not have."""
 
+import re
 from collections.abc import Iterable
 from typing import Final
 
@@ -7,7 +8,14 @@ from acp_host.codec import Json
 from acp_host.conversation.events import member, objects, text_of
 
 FROM_USER: Final = ("user_message", "user_message_chunk")
+_NOT_A_LETTER: Final = re.compile(r"\W+")
 _UNIQUE_ID: Final = 16  # characters; a shorter one may come from a counter
+
+
+def blocks_of(message: Json) -> list[Json]:
+    """The content of a whole message, or of a chunk."""
+    content = message.get("content")
+    return objects(content if isinstance(content, list) else [content])
 
 
 class ReplayedTurn:
@@ -15,6 +23,7 @@ class ReplayedTurn:
         self.notifications: list[Json] = []  # the params of each
         self.prompt_id: object = None
         self.prompt: list[Json] = []
+        self.answer: list[Json] = []
         self.answered = False
         self.message_ids: set[str] = set()
         self.call_ids: set[str] = set()
@@ -35,39 +44,47 @@ class Replay:
         last.notifications.append(params)
         self.size += 1
         if is_prompt:
-            content = update.get("content")
             last.prompt_id = update.get("messageId")
-            last.prompt += objects(content if isinstance(content, list) else [content])
+            last.prompt += blocks_of(update)
         elif not of_subagent:
             last.answered = True
+            if update["sessionUpdate"].startswith("agent_message"):
+                last.answer += blocks_of(update)
             for name, ids in (("messageId", last.message_ids), ("toolCallId", last.call_ids)):
                 if isinstance(given := member(update, name), str) and len(given) >= _UNIQUE_ID:
                     ids.add(given)
 
-    def unlogged(self, prompts: Iterable[str], ids: set[str]) -> list[ReplayedTurn]:
-        """The turns that match neither one of the log's prompts nor any of its IDs.
+    def unlogged(self, exchanges: Iterable[tuple[str, str]], ids: set[str]) -> list[ReplayedTurn]:
+        """The turns that have none of the log's IDs, and match none of its prompts and answers.
 
         An agent's copy of a prompt may have more in it: attached files, or handed-over history.
         One with no answer is the agent's own doing, such as a compaction's summary.
         """
-        unmatched = [_squeezed(prompt) for prompt in prompts]
+        unmatched = [(_letters(prompt), _letters(answer)) for prompt, answer in exchanges]
+
+        def take(matches: Iterable[tuple[str, str]]) -> bool:
+            if match := next(iter(matches), None):
+                unmatched.remove(match)
+            return match is not None
+
         keeps_ids = any(turn.message_ids & ids for turn in self.turns)
-        found = []
+        new, unsure = set(), []
         for turn in self.turns:
-            known = bool((turn.message_ids | turn.call_ids) & ids)
-            if known or not (keeps_ids and turn.message_ids):
-                text = _squeezed(text_of(turn.prompt))
-                match = next((each for each in unmatched if _is_in(each, text)), None)
-                if match is not None:
-                    unmatched.remove(match)
-                    known = True
-            if turn.prompt and turn.answered and not known:
-                found.append(turn)
-        return found
+            has_ids, text = (turn.message_ids | turn.call_ids) & ids, _letters(text_of(turn.prompt))
+            if keeps_ids and turn.message_ids and not has_ids:
+                new.add(turn)
+            elif not take(e for e in unmatched if _is_in(e[0], text)) and not has_ids:
+                unsure.append(turn)
+        for turn in unsure:  # the agent may have rewritten a prompt, such as a slash command
+            answer = _letters(text_of(turn.answer))
+            if not take(each for each in unmatched if answer and each[1] == answer):
+                new.add(turn)
+        return [turn for turn in self.turns if turn in new and turn.prompt and turn.answered]
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
+def _letters(text: str) -> str:
+    """Agents differ in how they join, quote and trim what they were sent."""
+    return _NOT_A_LETTER.sub("", text) or text.strip()
 
 
 def _is_in(logged: str, replayed: str) -> bool:
