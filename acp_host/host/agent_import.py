@@ -42,7 +42,9 @@ class Importer:
         if agent and agent.names and not (agent.can("list") and agent.can("load")):
             why = "cannot both list and replay its sessions, so there is nothing to import"
             raise RpcError(METHOD_NOT_FOUND, f"The agent {agent.names[0]} {why}")
-        return sorted((await self._connection.agent_sessions.fetch({})).values(), key=active_at)
+        listed = self._connection.agent_sessions
+        listed.importing = await listed.fetch({})
+        return sorted(listed.importing.values(), key=active_at)
 
     async def take(self, row: Json) -> Outcome:
         names, agent_id = self._connection.peer.backend_names, row["sessionId"]
@@ -69,7 +71,11 @@ class Importer:
             before = live.state.turns
             if before and 0 < active_at(row) <= live.state.updated_at:
                 return "unchanged"
-            if live.is_open or not await belonging.belongs(live, peer.backend_names):
+            if (
+                live.is_open
+                or await live.is_open_elsewhere()
+                or not await belonging.belongs(live, peer.backend_names)
+            ):
                 return "left in use"
             with adoption.stand_in(self._connection, live) as attachment:
                 await attachment.submit("catch_up", wait=False)

@@ -56,6 +56,7 @@ class AgentSessions:
 
     def __init__(self, backend: Backend, peer: Peer) -> None:
         self._request = partial(backend.call, peer, "session/list")
+        self.importing: dict[str, Json] = {}  # so that no session needs a list of its own
         self._tasks = Tasks()
         self._fetches: dict[bytes, asyncio.Task[dict[str, Json]]] = {}  # by their params
         self._served: dict[bytes, dict[str, Json]] = {}  # the last, for its later pages

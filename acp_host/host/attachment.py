@@ -89,7 +89,7 @@ class Attachment:
                     raise
 
     async def take_over(self) -> None:
-        """This client is about to give the session to its own backend, if another has it."""
+        """This client's prompt is about to give the session to its backend, if another has it."""
         settings, self.deferred = self.deferred, None
         if settings:
             await self.live.reopen(self.peer.caller.name, settings)

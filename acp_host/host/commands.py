@@ -96,9 +96,11 @@ async def _answer(runner: "Runner", command: Json, origin: "Attachment | None") 
 
 async def _configure(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
     backend, result = runner.live.host.backend, Json()
+    # Only a prompt hands a session over. Until then its options are the other backend's.
+    is_foreign = origin and not await belonging.belongs(runner.live, origin.peer.backend_names)
     for config_id, value in command["values"].items():
-        session = await runner.backend_session(origin)
-        if backend.relays:
+        session = None if is_foreign else await runner.backend_session(origin)
+        if session and backend.relays:
             params = {**command.get("extra", {}), "configId": config_id, "value": value}
             result = await backend.call(session, "session/set_config_option", params)
             await runner.settled()
@@ -106,7 +108,8 @@ async def _configure(runner: "Runner", command: Json, origin: "Attachment | None
         else:
             with errors.as_invalid_params():
                 check_value(runner.state.config_options, config_id, value)
-            await backend.configure(session, config_id, value)
+            if session:
+                await backend.configure(session, config_id, value)
             await runner.settled()
             options = with_values(runner.state.config_options, {config_id: value})
         runner.journal.add(config_update(options), command["actor"])

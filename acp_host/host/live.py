@@ -115,6 +115,13 @@ class LiveSession:
         await self.host.cluster.look(self)
         return bool(self.presence.clients or self.others)
 
+    async def is_open_elsewhere(self) -> bool:
+        """Whether the backend of another running process has it open."""
+        holder = self._holder
+        return bool(
+            holder and holder != self.host.id and await self.host.cluster.is_running(holder)
+        )
+
     def is_submitting(self, attachment: "Attachment") -> bool:
         return attachment in self._submitting
 
@@ -145,7 +152,7 @@ class LiveSession:
 
     async def introduce(self, creator: "Attachment", purpose: Purpose) -> Json:
         """Have the backend open a session that no client knows of, or else remove it."""
-        self.creating = True
+        self.creating, runner = True, None
         try:
             runner = await self._own()
             assert runner
@@ -153,6 +160,8 @@ class LiveSession:
             await creator.configure_at_start()
             await runner.journal.flush()
         except BaseException:
+            if runner and isinstance(runner.journal.failure, ConflictError):
+                raise runner.journal.failure from None  # it is another process's now
             with anyio.CancelScope(shield=True), suppress(StoreError):
                 await self.discard()
             raise

@@ -138,12 +138,11 @@ async def _set_mode(connection: "Connection", call: Call) -> Json | None:
 async def _set_model(connection: "Connection", call: Call) -> None:
     if not connection.host.backend.relays:
         raise errors.method_not_found(call.method)
-    await _attachment(connection, requests.SessionParams.read(call.params).session_id).take_over()
+    requests.SessionParams.read(call.params)
     await passing.pass_on(connection, call)
 
 
 async def _configure(attachment: Attachment, request: requests.Params, values: Json) -> Json:
-    await attachment.take_over()
     return await attachment.submit("configure", values=values, **_given({"extra": request.extra}))
 
 

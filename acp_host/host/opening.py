@@ -47,10 +47,11 @@ async def resume(connection: "Connection", call: Call) -> None:
         async with _attaching(connection, live, request, settings, values) as attachment:
             await attachment.configure_at_start()
             await attachment.start(call, after, {})
-        # Only now, so that the replay waits for no agent. Another process may have it open.
-        if connection.lenient and attachment.deferred is None and not live.others:
+        # Only now, so that the replay waits for no agent.
+        if connection.lenient and attachment.deferred is None:
             with suppress(StoreError):
-                await attachment.submit("prepare", wait=False)
+                if not await live.is_open_elsewhere():
+                    await attachment.submit("prepare", wait=False)
 
 
 async def fork(connection: "Connection", call: Call) -> None:

@@ -51,6 +51,7 @@ class RelaySession(Session):
         super().__init__(runner, origin, purpose)
         self.purpose = purpose
         self.extra = origin.extra if origin else {}  # of the client's request to open it
+        self.listed = origin.connection.agent_sessions.importing if origin else {}
         self._result: Json = {}
 
     @property

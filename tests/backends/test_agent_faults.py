@@ -10,14 +10,8 @@ from acp_host import Caller, Host, RpcError
 from acp_host.backends.agent import WrappedAgent
 from acp_host.protocol.jsonrpc import Request, parse
 from acp_host.testing import connect as connect_in_memory
-from tests.backends.agents import Puppet
 from tests.support.client import emit, initialize_params
 from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def puppet(connect, tmp_path):
-    return Puppet(connect, tmp_path)
 
 
 def failure(client, session, *parts):
@@ -37,14 +31,11 @@ def test_a_missing_agent_stops_only_prompts(puppet, version):
     assert "PATH" in client.start("session/new", client.setup_params()).error()["message"]
 
 
-@pytest.mark.parametrize(
-    ("start", "cause"), [("crash", "exited with status 3"), ("junk", "not ACP: Welcome!")]
-)
-def test_a_bad_start_gives_the_end_of_stderr(puppet, start, cause):
-    puppet.set(start=start)
+def test_a_bad_start_gives_the_end_of_stderr(puppet):
+    puppet.set(start="crash")
     client = puppet.host()
     message = client.start("session/new", client.setup_params()).error()["message"]
-    assert cause in message and message.endswith("filler\nlast words")
+    assert "exited with status 3" in message and message.endswith("filler\nlast words")
     assert "first words" not in message
     puppet.set()
     assert client.prompt(client.new_session(), "hi") == "heard: hi"
@@ -55,7 +46,9 @@ async def test_an_agent_that_hangs_at_start_is_ended(puppet, offspring):
     puppet.set(start="hang")
     backend = WrappedAgent(puppet.command, start_timeout=1)
     async with connect_in_memory(backend) as client:
-        with pytest.raises(RpcError, match=r"(?s)did not answer initialize.*last words"):
+        with pytest.raises(
+            RpcError, match=r"(?s)did not answer initialize.*not ACP: Welcome.*last words"
+        ):
             await client.new_session()
         assert not offspring.alive()
         puppet.set()
@@ -63,15 +56,12 @@ async def test_an_agent_that_hangs_at_start_is_ended(puppet, offspring):
         assert (await client.prompt("hi")).text == "heard: hi"
 
 
-@pytest.mark.parametrize("agent_version", [1, 2])
-@pytest.mark.parametrize("fault", ["crash", "junk"])
-def test_a_fault_in_a_turn_ends_it_and_the_next_prompt_works(puppet, agent_version, fault):
-    puppet.set(version=agent_version)
+def test_a_crash_in_a_turn_ends_it_and_the_next_prompt_works(puppet, agent_version):
     client = puppet.host()
     session = client.new_session()
     call = emit("tool_call_update", toolCallId="t", title="Run", status="in_progress")
     assert "out of cheese" in failure(
-        client, session, ("say", "So"), call, (fault, "out of cheese")
+        client, session, ("say", "So"), call, ("crash", "out of cheese")
     )
     assert client.view(session).texts() == ["So"]
     assert client.view(session).of("tool_call")[0]["status"] == "failed"
@@ -87,16 +77,30 @@ def test_a_misshapen_update_is_skipped(puppet):
     assert client.prompt(client.new_session(), *steps, ("say", "fine")) == "fine"
 
 
-def test_an_agent_that_ignores_a_cancel_is_replaced(puppet, gate, offspring):
-    client, held = puppet.host(), gate()
-    session = client.new_session()
+def test_an_agent_that_ignores_a_cancel_is_replaced_but_keeps_its_other_sessions(
+    puppet, shared_host, gate, offspring
+):
+    host = shared_host(puppet.db, agent={"command": puppet.command}, cancel_deadline=0.1)
+    client, held = host.join(2), gate()
+    session, other = client.new_session(), client.new_session()
     first = int(client.prompt(session, ("pid",)))
     turn = client.start_prompt(session, held.step, ("say", "too late"))
     held.wait_until_reached()
     client.cancel(session)
     assert turn.stop_reason() == "cancelled"
     assert client.prompt(session, "next").endswith("heard: next")
+    assert int(client.prompt(other, ("pid",))) == first
+    client.request("session/close", {"sessionId": other})
     eventually(lambda: first not in offspring.alive())
+
+
+def test_a_session_that_does_not_open_in_time_fails_alone(puppet, shared_host, gate):
+    puppet.set(can=["list"], gates={"session/load": str(gate().path)})
+    client = shared_host(puppet.db, agent={"command": puppet.command, "start_timeout": 2}).join(1)
+    session = client.new_session()
+    before = client.prompt(session, ("pid",))
+    assert "did not answer session/load" in client.start_load(puppet.has("old")).error()["message"]
+    assert client.prompt(session, ("pid",)) == before
 
 
 def test_an_agent_that_has_lost_its_session_is_not_the_hosts_loss(puppet):
@@ -120,9 +124,7 @@ def test_secrets_stay_out_of_errors_and_the_log(puppet, fault):
     message = failure(client, session, ("leak", fault))
     assert message.endswith("Rejected [hidden] and [hidden] and [hidden] and [hidden].")
     client.kill()
-    stored = b"".join(
-        path.read_bytes() for path in puppet.folder.glob("sessions.db*") if path.is_file()
-    )
+    stored = puppet.stored()
     assert b"Rejected" in stored and b"s3cret" not in stored
     assert "s3cret" not in client.wire.stderr
 

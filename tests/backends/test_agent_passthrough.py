@@ -4,9 +4,6 @@ import json
 import os
 import subprocess
 
-import pytest
-
-from tests.backends.agents import Puppet
 from tests.support.client import counted, emit, text_block
 from tests.support.processes import stdio_command
 from tests.support.waiting import eventually
@@ -17,17 +14,6 @@ FORMS = {"elicitation": {"form": {}}}
 FORM = {"mode": "form", "message": "Name?", "requestedSchema": {"type": "object", "properties": {}}}
 NEWLINE = ("say", "\n")
 YES = [{"optionId": "yes", "name": "Yes", "kind": "allow_once"}]
-
-
-@pytest.fixture
-def puppet(connect, tmp_path):
-    return Puppet(connect, tmp_path)
-
-
-@pytest.fixture(params=[1, 2], ids=["agent-v1", "agent-v2"])
-def agent_version(request, puppet):
-    puppet.set(version=request.param)
-    return request.param
 
 
 def test_capabilities_are_the_agents_own(puppet, agent_version, version):

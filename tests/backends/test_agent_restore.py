@@ -5,13 +5,7 @@ import json
 import pytest
 
 from acp_host.backends.agent.handover import MAX_CHARACTERS
-from tests.backends.agents import Puppet
 from tests.support.client import emit, text_block
-
-
-@pytest.fixture
-def puppet(connect, tmp_path):
-    return Puppet(connect, tmp_path)
 
 
 def after_a_kill(puppet, *prompts, version=2):
@@ -39,11 +33,14 @@ def test_the_agents_own_restore_is_used_and_not_logged(puppet, settings, version
     assert said == ["one", "heard: one", "two", "heard: two"]
 
 
-def test_listing_and_replay_start_no_agent(puppet):
+def test_listing_and_replay_wait_for_no_agent(puppet):
     client, session = after_a_kill(puppet, ["one"])
+    client.kill()
+    puppet.set(start="hang")
+    client = puppet.host()
+    assert client.load(session).texts() == ["heard: one"]
     assert [row["sessionId"] for row in client.list_sessions()] == [session]
     assert client.agent["info"]["name"] == "puppet"
-    assert len(puppet.heard("initialize")) == 1
     puppet.set(name="renamed")
     assert puppet.host(env={"SETTING": "changed"}).agent["info"]["name"] == "renamed"
 
@@ -148,8 +145,11 @@ def test_a_fork_gets_an_agent_session_of_its_own(puppet):
 
 
 def test_another_agent_behind_the_same_launcher_is_not_given_the_id(puppet):
-    client, session = after_a_kill(puppet, ["first"])
+    client = puppet.host()
+    client.prompt(session := client.new_session(), "first")
     puppet.set(name="another")
+    client = puppet.host(env={"SETTING": "changed"})
+    client.load(session)
     assert "no memory" in client.prompt(session, "next")
     assert not puppet.heard("session/load")
 
@@ -173,9 +173,7 @@ def test_a_closed_session_is_restored_while_others_go_on(puppet):
     assert client.prompt(other, ("pid",)) == shared
 
 
-@pytest.mark.parametrize("agent_version", [1, 2])
 def test_the_mode_and_the_model_come_back(puppet, agent_version, version):
-    puppet.set(version=agent_version)
     client = puppet.host(version)
     session = client.new_session()
     client.configure(session, "mode", "code")
@@ -190,7 +188,7 @@ def test_the_mode_and_the_model_come_back(puppet, agent_version, version):
     puppet.set(version=agent_version, models=["tiny"])
     client = puppet.host(version)
     client.resume(session)
-    assert "no longer takes large as its model, and uses tiny" in client.prompt(session, "hi")
+    client.wait_text("no longer takes large as its model, and uses tiny")
 
 
 @pytest.mark.parametrize("restart", [True, False])

@@ -138,6 +138,7 @@ class Client:
         self.setup = None  # The result of the last new_session, load or resume.
         self.frames = []
         self.faults = []
+        self.validates = True  # Off for an agent that goes beyond the schema.
         self.handlers = {}  # Method: a function from params to result, to answer automatically.
         self.ended = False
         self._calls = {}
@@ -353,6 +354,7 @@ class Client:
                 "clientCapabilities"
             )
         faults = schema.faults(frame, self.version, self.capabilities, call and call.method)
+        faults = faults if self.validates else []
         if call and call.done:
             faults.append("a second response")
         with self._changed:

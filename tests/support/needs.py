@@ -25,25 +25,29 @@ def require(present, reason):
     return present
 
 
-@functools.cache
 def why_no_typescript_sdk():
-    """Install tests/node's packages on first use. None if they are ready, else the reason."""
+    return why_not_installed(NODE_DIR)
+
+
+@functools.cache
+def why_not_installed(folder):
+    """Install a folder's npm packages on first use. None if they are ready, else the reason."""
     if not (shutil.which("node") and shutil.which("npm")):
         return "Node and npm are not installed"
-    with (NODE_DIR / "package.json").open() as manifest:
+    with (folder / "package.json").open() as manifest:
         fcntl.flock(manifest, fcntl.LOCK_EX)  # Parallel test processes share the folder.
-        installed = NODE_DIR / "node_modules" / ".installed"
+        installed = folder / "node_modules" / ".installed"
         wanted = manifest.read()
         if installed.exists() and installed.read_text() == wanted:
             return None
         npm = subprocess.run(
             ["npm", "install", "--no-package-lock", "--no-audit", "--no-fund", "--ignore-scripts"],
-            cwd=NODE_DIR,
+            cwd=folder,
             env=_USER_ENVIRONMENT,
             capture_output=True,
             text=True,
         )
         if npm.returncode:
-            return f"npm install failed in tests/node: {npm.stderr[-500:]}"
+            return f"npm install failed in {folder.relative_to(ROOT)}: {npm.stderr[-500:]}"
         installed.write_text(wanted)
     return None

@@ -35,9 +35,18 @@ class SharedHost:
         self.process.wait()
 
 
+def _wrapped(quiet=None, **arguments):
+    from acp_host.backends.agent import WrappedAgent, own_work
+
+    own_work.QUIET = quiet or own_work.QUIET
+    return WrappedAgent(**arguments)
+
+
 async def _serve(descriptor, db, host_options):
     from acp_host import Host
     from tests.support.backends import scripted
+
+    backend = _wrapped(**host_options.pop("agent")) if "agent" in host_options else scripted
 
     async def serve_one(reader, writer):
         async def incoming():
@@ -52,7 +61,7 @@ async def _serve(descriptor, db, host_options):
         with contextlib.closing(writer):
             await host.serve(incoming(), send)
 
-    async with Host(scripted, db, **host_options) as host:
+    async with Host(backend, db, **host_options) as host:
         server = await asyncio.start_unix_server(serve_one, sock=socket.socket(fileno=descriptor))
         await server.serve_forever()
 

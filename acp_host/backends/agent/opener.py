@@ -27,6 +27,7 @@ from acp_host.protocol.to_v1 import omit
 _CLOSE_TIMEOUT: Final = 4.0
 _LIST_TIMEOUT: Final = 5.0
 _LATE_REPLAY_PAUSE: Final = 0.3
+_REPLAY_GAP: Final = 0.1
 _CLOCK_SLACK_MS: Final = 5000
 
 
@@ -91,6 +92,8 @@ class Opener:
 
     async def listed_row(self, relay: Relay) -> Json:
         """What the agent's list says of the session, if it says anything soon."""
+        if row := self._session.listed.get(relay.agent_id):
+            return row
         if relay.instance.agent.can("list"):
             with suppress(RpcError, TimeoutError):
                 async with asyncio.timeout(_LIST_TIMEOUT):
@@ -207,7 +210,7 @@ class Opener:
             seen = -1
             while seen != replay.size:  # some agents replay only after they have answered
                 seen = replay.size
-                await asyncio.sleep(_LATE_REPLAY_PAUSE)
+                await asyncio.sleep(_REPLAY_GAP if seen else _LATE_REPLAY_PAUSE)
         relay.end_replay()
         if note.turns and not replay.size and not agent.can("resume"):
             self.why_unknown = "The agent loaded this session, but found it empty"

@@ -89,6 +89,7 @@ class AgentSession:
             return rest | {"configOptions": relay.options.current}
         if method == STEER:
             relay.steers.append(text_of(params.get("prompt")))
+            relay.transcriber.interrupt("")
         result = await relay.link.request(method, relay.ids.to_agent(params))
         if method == "session/set_model":
             relay.options.assume_model(params.get("modelId"))

@@ -35,6 +35,10 @@ class Transcriber:
         for memory in (self._calls, self._halves, self._open, self._begun):
             memory.clear()
 
+    def interrupt(self, child: str) -> None:
+        """Something has come between the text so far and any that follows."""
+        self._open.pop(child, None)
+
     def chunk(self, update: Json, child: str) -> Json:
         """Rewrites it in place."""
         kind, content = update["sessionUpdate"], update.get("content")
@@ -98,7 +102,7 @@ class Transcriber:
             self.ids.renew("tool_call", given)
         is_new = self.ids.logged("tool_call", given) not in self._calls
         if is_new and (announced or self._version > 1):
-            self._open.pop(child, None)
+            self.interrupt(child)
         for name, report in meta_terminals.reports(call).items():
             terminal = report["terminal_id"]
             fresh = self.ids.renew if is_new and announced and name == "terminal_info" else None

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
@@ -19,16 +20,24 @@ SETTINGS = {
     "version": 1,
     "name": "puppet",
     "restore": "load",  # or "resume", "none"; or a load that is "failing", "empty", "late", "fatal"
-    "start": "well",  # or "crash", "hang", "junk"
+    "start": "well",  # or "crash", "hang"; or "junk", a banner and then as usual
     "login": False,  # whether it needs one
     "models": ["small", "large"],
     "greeting": None,  # said before the response to session/new
     "echo_version": False,
+    "id_bytes": 4,  # of randomness in a session's ID
+    "can": [],  # of "list", "delete", "fork", "close", "title", "options"
+    "hello": {},  # more for the result of initialize
+    "offers": {},  # more capabilities
+    "opened": {},  # more for the result of session/new
+    "results": {},  # for other methods, by name
+    "refuses": [],  # methods
+    "gates": {},  # at which methods wait
 } | json.loads((FOLDER / "puppet.json").read_text())
 V2 = SETTINGS["version"] == 2
 
 writing, ids, messages = threading.Lock(), itertools.count(1), itertools.count(1)
-answers, sessions, cancels, logins = {}, {}, {}, []
+answers, sessions, directories, cancels, logins = {}, {}, {}, {}, []
 
 
 class Refusal(Exception):
@@ -148,14 +157,18 @@ class Turn:
         subprocess.Popen(["sh", "-c", stubborn], stdin=subprocess.DEVNULL)
         subprocess.run(["sh", "-c", f"({stubborn}) &"], start_new_session=True)
 
+    def state(self, **fields):
+        if V2:
+            write(update_frame(self.session, "state_update", **fields))
+
     def later(self, gate, *steps):
         """Work that no prompt asks for."""
 
         def work():
             self.wait(gate)
-            write(update_frame(self.session, "state_update", state="running"))
+            self.state(state="running")
             self.run(steps)
-            write(update_frame(self.session, "state_update", state="idle", **self.ending))
+            self.state(state="idle", **self.ending)
 
         threading.Thread(target=work, daemon=True).start()
 
@@ -164,6 +177,7 @@ def prompt(id, session, blocks):
     turn, text = Turn(session), blocks[-1]["text"]
     with (FOLDER / session).open("a") as memory:
         print(json.dumps(text), file=memory)
+    (FOLDER / f"{session}.cwd").write_text(directories.get(session, "/"))
     if V2:
         echo = f"u{next(messages)}"
         write(
@@ -191,13 +205,15 @@ def initialize(params):
         {key: "tui", "name": "Terminal", "type": "terminal", "args": ["--login"]},
     ]
     shared = {"auth": {"status": {}, **({} if V2 else {"logout": {}})}, "_meta": {"puppet": 1}}
-    result = {"authMethods": methods if SETTINGS["login"] else []}
+    shared |= SETTINGS["offers"]
+    result = {"authMethods": methods if SETTINGS["login"] else []} | SETTINGS["hello"]
+    can = {name: {} for name in SETTINGS["can"]}
     if V2:
-        offered = {"session": {"prompt": {"audio": {}}, "mcp": {"stdio": {}, "http": {}}}}
+        offered = {"session": {"prompt": {"audio": {}}, "mcp": {"stdio": {}, "http": {}}, **can}}
         return result | {"protocolVersion": 2, "info": info, "capabilities": offered | shared}
     offered = {
         "loadSession": SETTINGS["restore"] not in ("none", "resume"),
-        "sessionCapabilities": {"resume": {}} if SETTINGS["restore"] == "resume" else {},
+        "sessionCapabilities": can | ({"resume": {}} if SETTINGS["restore"] == "resume" else {}),
         "promptCapabilities": {"audio": True},
         "mcpCapabilities": {"http": True},
     }
@@ -217,12 +233,30 @@ def restore(id, session, replays):
         raise Refusal(-32002, "I have lost it")
     said = (FOLDER / session).read_text().splitlines() if replays and how != "empty" else []
     replay = [
-        chunk(session, f"replayed {text}", f"{role}_message_chunk")
+        chunk(session, f"{lead}{json.loads(text)}", f"{role}_message_chunk")
         for text in said
-        for role in ("user", "agent")
+        for role, lead in (("user", ""), ("agent", "heard: "))
     ]
     response = {"id": id, "result": begin(session)}
     write(*([response, *replay] if how == "late" else [*replay, response]))
+
+
+def listed(params):
+    """Two to a page."""
+    rows = [
+        {"sessionId": path.stem, "cwd": path.read_text(), "_meta": {"mine": True}}
+        | {"updatedAt": datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat()}
+        | ({"title": title.read_text()} if (title := path.with_suffix(".title")).exists() else {})
+        for path in sorted(FOLDER.glob("*.cwd"))
+    ]
+    rows = [row for row in rows if params.get("cwd") in (None, row["cwd"])]
+    start = int(params.get("cursor") or 0)
+    more = {"nextCursor": str(start + 2)} if rows[start + 2 :] else {}
+    return {"sessions": rows[start : start + 2], **more}
+
+
+def new_id():
+    return f"own-{os.urandom(SETTINGS['id_bytes']).hex()}"
 
 
 def handle(id, method, params):
@@ -230,22 +264,41 @@ def handle(id, method, params):
     session = params.get("sessionId")
     if SETTINGS["login"] and not logins and method.startswith("session/"):
         raise Refusal(-32000, "Log in first")
+    if method in SETTINGS["gates"]:
+        Turn(session).wait(SETTINGS["gates"][method])
+    if method in SETTINGS["refuses"]:
+        raise Refusal(-32603, f"I refuse {json.dumps(params)}")
+    if method in SETTINGS["results"]:
+        return SETTINGS["results"][method]
+    if session and "cwd" in params:
+        directories[session] = params["cwd"]
     match method:
         case "initialize":
             return initialize(params)
         case "session/new":
-            session = f"own-{os.urandom(4).hex()}"
+            directories[session := new_id()] = params["cwd"]
             if SETTINGS["greeting"]:
                 write(chunk(session, SETTINGS["greeting"]))
             commands = [{"name": "review", "description": "Review"}]
             commands = [{"type": "command", **commands[0]}] if V2 else commands
+            opened = {"_meta": {"new": 1}, **begin(session), **SETTINGS["opened"]}
             write(
                 update_frame(session, "available_commands_update", availableCommands=commands),
-                {"id": id, "result": {"sessionId": session, "_meta": {"new": 1}, **begin(session)}},
+                {"id": id, "result": {"sessionId": session, **opened}},
                 *([update_frame(session, "state_update", state="idle")] if V2 else []),
             )
         case "session/load" | "session/resume":
-            restore(id, session, method == "session/load")
+            restore(id, session, method == "session/load" or "replayFrom" in params)
+        case "session/list":
+            return listed(params)
+        case "session/delete":
+            for path in FOLDER.glob(f"{session}*"):
+                path.unlink()
+            return {}
+        case "session/fork":
+            (FOLDER / (fork := new_id())).write_text((FOLDER / session).read_text())
+            write(chunk(fork, "what the source said"))
+            return {"sessionId": fork, **begin(fork)}
         case "session/prompt":
             prompt(id, session, params["prompt"])
         case "session/set_mode":
@@ -292,11 +345,13 @@ def main():
         print("Logged in on the terminal")
         return
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if SETTINGS["start"] != "well":
+    if SETTINGS["start"] == "junk":
+        print("Welcome!\n{}\n[1, 2]", flush=True)
+    elif SETTINGS["start"] != "well":
         print("first words\n" + "filler\n" * 5000 + "\x1b[31mlast words", file=sys.stderr)
         if SETTINGS["start"] == "crash":
             sys.exit(3)
-        print("Welcome!" if SETTINGS["start"] == "junk" else "", flush=True)
+        print("Welcome!", flush=True)
         time.sleep(600)
     for line in sys.stdin:
         with (FOLDER / "heard.jsonl").open("a") as log:
@@ -309,7 +364,7 @@ def main():
                 cancels[message["params"]["sessionId"]] = threading.Event()
             threading.Thread(target=serve, args=[message], daemon=True).start()
         elif message["method"] == "session/cancel":
-            cancels.get(message["params"]["sessionId"], threading.Event()).set()
+            cancels.setdefault(message["params"]["sessionId"], threading.Event()).set()
     if "stubborn" in SETTINGS:
         time.sleep(600)
     os._exit(0)

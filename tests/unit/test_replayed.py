@@ -1,0 +1,40 @@
+"""Which turns of an agent's replay the log does not have."""
+
+import pytest
+
+from acp_host.backends.agent.replayed import Replay
+from acp_host.conversation.events import text_of
+
+KNOWN, OTHER = "a-message-id-in-the-log", "a-message-id-of-its-own"
+
+
+def unlogged(replayed, logged):
+    replay = Replay()
+    for prompt, answer, *named in replayed:
+        for role, text, ids in (("user", prompt, ()), ("agent", answer, named)):
+            update = {
+                "sessionUpdate": f"{role}_message_chunk",
+                "messageId": next(iter(ids), prompt),
+            }
+            if text:
+                replay.add({"update": update | {"content": {"type": "text", "text": text}}}, False)
+    return [text_of(turn.prompt) for turn in replay.unlogged(logged, {KNOWN})]
+
+
+@pytest.mark.parametrize(
+    ("replayed", "logged", "expected"),
+    [
+        ([("go", "A"), ("go", "B")], [("go", "A")], ["go"]),
+        ([("one", "A"), ("x", "X"), ("two", "B")], [("one", "A"), ("two", "B"), ("x", "X")], []),
+        ([('<history/> say \\"hi\\" @file', "A")], [('say "hi"', "")], []),
+        ([("Review the changes", "Fine.")], [("/review", "Fine.")], []),
+        ([("new", "B")], [("/compact", "")], ["new"]),
+        ([("A summary", ""), ("one", "A")], [("one", "A")], []),
+        ([("A summary", "More", KNOWN)], [("one", "A")], []),
+        ([("two", "B", KNOWN), ("go", "C", OTHER)], [("go", "A"), ("two", "B")], ["go"]),
+        ([("one", "A", OTHER)], [("one", "A")], []),
+        ([("", "An agent that replays no prompts")], [("one", "A")], []),
+    ],
+)
+def test_turns_are_matched_by_id_prompt_or_answer(replayed, logged, expected):
+    assert unlogged(replayed, logged) == expected
