@@ -63,7 +63,7 @@ async def _check_belongs(attachment: Attachment) -> None:
 def _steering(attachment: Attachment, params: Json) -> Json:
     """The prompt that a steer is in the log."""
     connection, prompt_id = attachment.connection, new_id("msg")
-    blocks = requests.Prompt.read(params).prompt
+    blocks = requests.Prompt.read(params, connection.lenient).prompt
     if isinstance(attachment.dialect, V1Dialect):
         attachment.dialect.own_steers.add(prompt_id)
     return {"promptId": prompt_id, "prompt": blocks, "host": connection.host.id}
