@@ -2,6 +2,7 @@
 
 import pytest
 
+from acp_host.backends.agent import own_work
 from tests.support.client import emit, text_block
 from tests.support.databases import sql
 from tests.support.waiting import eventually
@@ -70,6 +71,19 @@ def test_a_greeting_is_no_turn(puppet):
     client.new_session()
     client.wait_text("Hello.")
     assert not busy(puppet) and endings(puppet) == []
+
+
+@pytest.mark.parametrize(("text", "begins"), [("Done", True), ("", False)])
+def test_text_long_after_a_turn_begins_one_unless_it_is_empty(monkeypatch, text, begins):
+    activity, (_, chunk) = (
+        own_work.Activity(),
+        emit("agent_message_chunk", content=text_block(text)),
+    )
+    monkeypatch.setattr(own_work, "monotonic", lambda: 100.0)
+    activity.end_turn(cleanly=True)
+    assert not activity.begins_work(chunk)
+    monkeypatch.setattr(own_work, "monotonic", lambda: 101.0)
+    assert activity.begins_work(chunk) == begins
 
 
 def test_it_survives_the_editor(puppet, agent_version, shared_host, gate):

@@ -95,6 +95,15 @@ def test_unknown_fields_and_updates_reach_a_v1_client_as_sent(puppet):
     assert puppet.heard("session/set_mode")[0]["_meta"] == {"why": 1}
 
 
+def test_a_replay_has_the_meta_of_a_message_with_no_id(puppet):
+    client = puppet.host(1)
+    session = client.new_session()
+    first = emit("agent_message_chunk", content=text_block("One "), _meta={"from": "helper"})
+    client.prompt(session, first, ("say", "two"))
+    (message,) = client.load(session).of("agent")
+    assert (message["content"], message["_meta"]) == ([text_block("One two")], {"from": "helper"})
+
+
 def test_unknown_methods_pass_both_ways_and_are_logged_without_secrets(puppet, agent_version):
     results = {"quota/status": {"pools": []}, "vendor/do": {"done": 1}}
     puppet.set(version=agent_version, results=results)

@@ -37,6 +37,8 @@ class Activity:
         kind = update["sessionUpdate"]
         if kind in ("tool_call", "user_message_chunk"):
             return True
+        if member(update, "content", "text") == "":  # it only carries `_meta`
+            return False
         ended_at = self._ended_at
         return (
             kind in MESSAGE_CHUNKS and ended_at is not None and monotonic() > ended_at + _STRAGGLING

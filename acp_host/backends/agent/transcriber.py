@@ -7,7 +7,9 @@ from acp_host.codec import Json, well_formed
 from acp_host.conversation.events import ENVELOPE_META, FINAL_STATUSES, MESSAGE_CHUNKS, member
 from acp_host.protocol import from_v1, meta_terminals
 from acp_host.protocol.to_v1 import omit
+from acp_host.store.journal import new_id
 
+_NONE_OPEN: Final[tuple[str, dict[str, str]]] = ("", {})
 _BEGINNING: Final = ("pending", "in_progress")
 
 
@@ -45,8 +47,12 @@ class Transcriber:
         text = content.get("text") if type(content) is dict else None
         if type(text) is str and (self._halves or not text.isascii()):
             update["content"]["text"] = self._whole(child + kind, text)
-        if given := update.get("messageId"):
-            last_kind, open_ids = self._open.get(child, ("", {}))
+        last_kind, open_ids = self._open.get(child, _NONE_OPEN)
+        given = update.get("messageId")
+        if not given and kind != last_kind:
+            self._open[child] = kind, {}
+            given = "_meta" in update and new_id("msg")  # for `_message_meta` to name it by
+        if given:
             logged = open_ids.get(given) if kind == last_kind else None
             update["messageId"] = logged or self._begin_message(child, kind, given)
         return update
@@ -76,7 +82,7 @@ class Transcriber:
         if self._version == 1 and (kind, logged) in self._begun:
             logged = self.ids.renew("message", given)
         self._begun[kind, logged] = None
-        if self._open.get(child, ("", {}))[0] != kind:
+        if self._open.get(child, _NONE_OPEN)[0] != kind:
             self._open[child] = kind, {}
         self._open[child][1][given] = logged
         return logged
