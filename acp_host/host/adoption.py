@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
 from acp_host.conversation.fold import is_id
+from acp_host.host import creation
 from acp_host.host.agent_sessions import alias
 from acp_host.host.attachment import Attachment
 from acp_host.host.live import LiveSession
@@ -88,7 +89,7 @@ async def _adopt(
     with stand_in(connection, live) as attachment:
         attachment.set_up(request, {})
         try:
-            await live.create(attachment, settings, note)
+            await creation.create(live, attachment, settings, note)
         except ConflictError:  # another process has just adopted it
             del connection.host.sessions[session_id]
 

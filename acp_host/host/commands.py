@@ -86,7 +86,7 @@ async def _cancel(runner: "Runner", command: Json, origin: "Attachment | None") 
     if not runner.turn:
         runner.report_state()
     # Even with no turn: the agent may be at work that nothing has told the host of.
-    if isinstance(session := runner.open_session, RelaySession):
+    if isinstance(session := runner.lifetime.session, RelaySession):
         await runner.live.host.backend.notified(session, "session/cancel", command.get("extra", {}))
 
 
@@ -149,7 +149,7 @@ async def _steer(runner: "Runner", command: Json, origin: "Attachment | None") -
     """Words for the running turn. With none, they are a prompt, so the host knows of every turn."""
     params, prompt, actor = command["params"], command["prompt"], command["actor"]
     result = {"outcome": "promptRequired", "reason": "noRunningTurn"}
-    if runner.turn and (session := runner.open_session):
+    if runner.turn and (session := runner.lifetime.session):
         said = {"sessionUpdate": "user_message", "content": prompt["prompt"]}
         runner.journal.add(said | {"messageId": prompt["promptId"]}, actor)
         await runner.journal.flush()

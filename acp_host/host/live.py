@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Final
 import anyio
 
 from acp_host.codec import Json
-from acp_host.conversation.agent_note import AgentNote
 from acp_host.conversation.events import Entry, Fact, Run
 from acp_host.conversation.state import State
 from acp_host.host import belonging, commands, services
@@ -17,15 +16,12 @@ from acp_host.host.errands import Errands
 from acp_host.host.liveness import Vigil
 from acp_host.host.posts import Posts
 from acp_host.host.runner import Runner
-from acp_host.host.session import Purpose
 from acp_host.protocol.dialect import SharedFrames
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
-from acp_host.store import agents, sessions
 from acp_host.store.append import Tip
 from acp_host.store.coordination import Presence, Sighting
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
 from acp_host.store.log import LogReader
-from acp_host.store.store import created
 from acp_host.tasks import Signal
 
 if TYPE_CHECKING:
@@ -127,70 +123,6 @@ class LiveSession:
 
     # Commands.
 
-    async def create(
-        self, creator: "Attachment", settings: Json, adopting: AgentNote | None = None
-    ) -> Json:
-        """Make the session, and return what the backend adds to the response."""
-        await self.host.cluster.join()
-        self._refuse_if_stopping()
-        tip, caller = Tip(self.id, holder=self.host.id), creator.peer.caller
-        runner, backend = self._run(tip), self.host.backend
-        runner.journal.add(created(settings["cwd"], caller.owner), caller.name)
-        named = {"backend": next(iter(creator.peer.backend_names), backend.name)}
-        belonging.adjust(runner.journal, backend, caller.name, settings | named)
-        if adopting:  # in the first commit, so that an adoption that is cut short goes on later
-            runner.journal.add(adopting.as_fact())
-        self.quiet_until = runner.state.head
-        try:
-            await runner.journal.flush()
-        except BaseException:
-            self.creating, self.purged = False, True
-            self.changed.notify()
-            raise
-        self.key = tip.key
-        return await self.introduce(creator, "adopt" if adopting else "new")
-
-    async def introduce(self, creator: "Attachment", purpose: Purpose) -> Json:
-        """Have the backend open a session that no client knows of, or else remove it."""
-        self.creating, runner = True, None
-        try:
-            runner = await self._own()
-            assert runner
-            session = await runner.backend_session(creator, purpose)
-            await creator.configure_at_start()
-            await runner.journal.flush()
-        except BaseException:
-            if runner and isinstance(runner.journal.failure, ConflictError):
-                raise runner.journal.failure from None  # it is another process's now
-            with anyio.CancelScope(shield=True), suppress(StoreError):
-                await self.discard()
-            raise
-        finally:
-            self.creating = False
-            self.changed.notify()
-        self.clients_changed()
-        return session.result()
-
-    async def rename(self, session_id: str) -> None:
-        """Give a session that is being made another ID, if that is unused."""
-        assert self.runner
-        journal, known = self.runner.journal, self.host.sessions
-        await journal.flush()
-        if session_id not in known and await self.host.store.writing(
-            lambda conn: agents.rename(conn, self.key, session_id)
-        ):
-            known[session_id] = known.pop(self.id)
-            self.id = journal.tip.session_id = session_id
-            for attachment in self.attachments:
-                attachment.dialect.address(session_id)
-
-    async def discard(self) -> None:
-        """Remove a session that no client has been told of."""
-        await self.retire()
-        self.purged = True
-        store = self.host.store
-        await store.writing(lambda conn: sessions.erase(store.database, conn, self.key))
-
     async def reopen(self, actor: str, settings: Json | None) -> None:
         """Close what a dead owner left open, and record what a client changes, if anything."""
         with suppress(StoreError):  # a database that cannot be written can still be replayed
@@ -218,7 +150,7 @@ class LiveSession:
         try:
             while True:
                 try:
-                    if (runner := await self._own()) is None:
+                    if (runner := await self.own()) is None:
                         return await self.posts.send(command)
                 except StoreError as error:
                     if self._mending:  # the turn was this process's, and has already stopped
@@ -245,7 +177,7 @@ class LiveSession:
         is_free = self._holder == self.host.id or (not self._holder and bool(self.state.held))
         return self.state.busy and not self.runner and (is_free or bool(self.vigil.abandoned))
 
-    async def _own(self) -> Runner | None:
+    async def own(self) -> Runner | None:
         """This process's runner, taking the session if no other process is busy with it."""
         if self.runner and not self._retiring:
             return self.runner
@@ -254,21 +186,21 @@ class LiveSession:
                 await asyncio.wait([self._retiring])
             if self.runner:
                 return self.runner
-            self._refuse_if_stopping()
+            self.refuse_if_stopping()
             tip, leftovers = await self.host.cluster.claim(self)
             if tip is None:
                 return None
             await self._follow(tip.state.head)
-            runner = self._run(tip)
+            runner = self.run(tip)
             runner.recover(leftovers, self._outage)
             self.host.cluster.wake(self)
             return runner
 
-    def _refuse_if_stopping(self) -> None:
+    def refuse_if_stopping(self) -> None:
         if self.host.stopping:
             raise RpcError(INTERNAL_ERROR, "The host is stopping")
 
-    def _run(self, tip: Tip) -> Runner:
+    def run(self, tip: Tip) -> Runner:
         journal = self.host.store.journal(tip, self._publish)
         runner = self.runner = Runner(self, journal)
         journal.on_failure = partial(self._lost, runner)
@@ -277,7 +209,7 @@ class LiveSession:
         return runner
 
     async def _recover(self) -> None:
-        if runner := await self._own():
+        if runner := await self.own():
             await runner.journal.flush()
 
     async def retire(self) -> None:
@@ -369,7 +301,7 @@ class LiveSession:
         unanswered = self.posts.unanswered and not (self.state.busy and self._holder)
         if not self.runner and not self._mending and ((wanted and self._is_orphaned) or unanswered):
             with suppress(RpcError):
-                await self._own()
+                await self.own()
 
     async def _follow(self, head: int) -> None:
         async with self._following:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
 from acp_host.conversation.state import State
-from acp_host.host import adoption, belonging, trust
+from acp_host.host import adoption, belonging, creation, trust
 from acp_host.host.attachment import Attachment
 from acp_host.host.call import Call
 from acp_host.host.live import LiveSession
@@ -29,7 +29,7 @@ async def new(connection: "Connection", call: Call) -> None:
         attachment = Attachment(connection, live)
         try:
             attachment.set_up(request, values)
-            await attachment.start_new(call, await live.create(attachment, settings))
+            await attachment.start_new(call, await creation.create(live, attachment, settings))
         except BaseException:
             attachment.detach()
             raise
@@ -78,11 +78,11 @@ async def fork(connection: "Connection", call: Call) -> None:
                 result: Json = {}
                 if host.backend.relays and attachment.deferred is None:
                     whole = live.state.turns == source.state.turns
-                    result = await live.introduce(attachment, "fork" if whole else "cut")
+                    result = await creation.introduce(live, attachment, "fork" if whole else "cut")
                 await attachment.configure_at_start()
                 await attachment.start(call, None, result | {"sessionId": live.id})
         except RpcError:
-            await live.discard()
+            await creation.discard(live)
             raise
 
 

@@ -88,6 +88,8 @@ class Peer:
         self.caller = caller
         self.client = Client()
         self.backend_names: tuple[str, ...] = ()  # by which the log knows the backend that it has
+        # Its requests whose effect a wrapped agent holds in memory alone, by what each one sets.
+        self.standing: dict[str, tuple[str, Json]] = {}
         self.outbox = Outbox(routed)
         self.initialized = False  # until then, nothing may be sent to it
         self.listening = True  # until its input ends

@@ -10,7 +10,7 @@ from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote, note_name
 from acp_host.conversation.events import Fact, fork_point
 from acp_host.conversation.state import State, idle
-from acp_host.host import belonging
+from acp_host.host import belonging, creation
 from acp_host.host.session import Purpose, Session
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import history
@@ -52,6 +52,7 @@ class RelaySession(Session):
         self.purpose = purpose
         self.extra = origin.extra if origin else {}  # of the client's request to open it
         self.listed = origin.connection.agent_sessions.importing if origin else {}
+        self.prompted = False
         self._result: Json = {}
 
     @property
@@ -79,7 +80,7 @@ class RelaySession(Session):
     async def take_id(self, agent_id: str) -> None:
         """Call a new session what the agent calls it, so that it opens without the host too."""
         if self._runner.live.creating and _SAFE_ID.fullmatch(agent_id):
-            await self._runner.live.rename(agent_id)
+            await creation.rename(self._runner.live, agent_id)
 
     async def hand_to(self, names: tuple[str, ...]) -> None:
         await self.flush()
@@ -93,6 +94,15 @@ class RelaySession(Session):
         self._result = fields
         if not self._ended and (kept := masked(fields)) != self.state.settings.get("setup", {}):
             self._journal.add({"sessionUpdate": Fact.SETTINGS, "setup": kept})
+
+    def outdated(self, origin: "Attachment | None") -> bool:
+        """Each client has its own agent process, which has that client's login and providers."""
+        if origin and self.peer and origin.peer is not self.peer and not self._runner.background:
+            if origin.peer.standing and origin.peer.standing != self.peer.standing:
+                return True
+            if self.purpose == "other" and not self.prompted:  # the other client only looked
+                return True
+        return super().outdated(origin)
 
     def result(self) -> Json:
         return self._result if self.client.version == 1 else omit(self._result, "models")

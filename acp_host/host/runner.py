@@ -14,10 +14,10 @@ from acp_host.conversation.state import State
 from acp_host.conversation.titles import title_of
 from acp_host.host import belonging, closing, commands
 from acp_host.host.backend import Reply
+from acp_host.host.backend_lifetime import BackendLifetime
 from acp_host.host.mistakes import awaitable
 from acp_host.host.questions import Questions
 from acp_host.host.relay_session import RelaySession, relayed
-from acp_host.host.residence import Residence
 from acp_host.host.session import Purpose, Session
 from acp_host.host.turn import Turn
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
@@ -44,6 +44,7 @@ class Runner:
         self.live = live
         self.journal = journal
         self.questions = Questions(self)
+        self.lifetime = BackendLifetime(live.host.backend, live.host.tasks)
         self.turn: Turn | None = None
         self.background: Any = journal.state.status.get("background")
         self.recent_keys: dict[str, str] = {}  # inserted, but maybe not yet committed
@@ -51,7 +52,6 @@ class Runner:
         self._host = live.host
         self._tasks = Tasks()
         self._changed = Signal()
-        self._residence: Residence | None = None
         self._opening = asyncio.Lock()
         self._ending: Json | None = None  # how the turn ends, once something has stopped it
         self._unprompted: deque[Reply] = deque()
@@ -190,8 +190,8 @@ class Runner:
             work.cancel()
         finished = work.done() and not work.cancelled()
         ending = self._ending or (work.result() if finished else {"stopReason": "cancelled"})
-        if not work.done() or not (self._residence and self._residence.ready):
-            self._evict()  # it may be stuck, so the next turn gets a fresh one
+        if not work.done() or not self.lifetime.session:
+            self.lifetime.abandon()  # the next turn gets a fresh one
         self.questions.end_turn()
         if ending["stopReason"] in ("error", "cancelled"):
             spared = self.state.background
@@ -233,6 +233,8 @@ class Runner:
     def cancel(self, actor: str | None, ending: Json | None = None) -> None:
         """Stop the turn. Unless the host is stopping, drop what waits as well."""
         if ending is None:
+            if self._preparing and self.state.held:  # the user has given up on this opening
+                self.lifetime.abandon()
             self.drop(self.state.held, "cancelled", actor)
         self._unprompted.clear()
         if actor and (not self._ending if self.turn else self.state.busy):
@@ -244,32 +246,26 @@ class Runner:
 
     # The backend.
 
-    @property
-    def open_session(self) -> Session | None:
-        residence = self._residence
-        return residence.session if residence and residence.ready and not residence.ended else None
-
     async def backend_session(
         self, origin: "Attachment | None", purpose: Purpose = "other"
     ) -> Session:
         """The session as the backend has it open, opening it if need be."""
-        backend = self._host.backend
+        backend, lifetime = self._host.backend, self.lifetime
         async with self._opening:
-            origin = origin or self.live.latest
-            residence = self._residence
-            outdated = residence and purpose == "prompt" and residence.session.outdated(origin)
-            if residence and (residence.ended or outdated):
+            origin, session = origin or self.live.latest, lifetime.session
+            if lifetime.has_failed or (
+                session and purpose == "prompt" and session.outdated(origin)
+            ):
                 await self._free_backend()
-            if self._residence is None:
+            if lifetime.is_closed:
                 if self._stopped:
                     raise self.journal.failure or _STOPPED
                 if not backend.relays:  # an agent's name is certain only once it runs
                     belonging.hand_to(self.journal, backend.name, belonging.chosen(self.state))
                     belonging.adjust(self.journal, backend, None, {})
                 kind = RelaySession if backend.relays else Session
-                self._residence = Residence(backend, kind(self, origin, purpose))
-            residence = self._residence
-        return await residence.opened()
+                lifetime.open(kind(self, origin, purpose))
+        return await lifetime.opened()
 
     def prepare(self, origin: "Attachment | None") -> None:
         """Open the session in a wrapped agent, which may know of turns that the log lacks.
@@ -283,20 +279,12 @@ class Runner:
             self._preparing = False
             self._advance()
 
-        if not (self._residence or self._preparing or self.state.busy):
+        if self.lifetime.is_closed and not (self._preparing or self.state.busy):
             self._preparing = True
             self._spawn(open_it())
 
-    def _evict(self) -> None:
-        residence, self._residence = self._residence, None
-        if residence:
-            residence.session.end()
-            self._host.tasks.spawn(residence.close())
-
     async def _free_backend(self) -> None:
-        residence, self._residence = self._residence, None
-        if residence:
-            await asyncio.wait([self._host.tasks.spawn(residence.close())])
+        await self.lifetime.close()
         if not self.journal.failure:
             closing.finish(self.journal, self.journal.unfinished(), "cancelled")
             self.end_background()

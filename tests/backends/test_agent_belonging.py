@@ -9,6 +9,7 @@ from acp_host.backends.agent import WrappedAgent
 from tests.backends.agents import Puppet
 from tests.support.databases import sql
 from tests.support.processes import SCRIPTED
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -132,3 +133,20 @@ def test_a_database_cannot_start_a_program(puppet, cli, tmp_path, home):
     said = cli(*chat, "--db", puppet.db, input="next\n", status=1).stderr
     assert shlex.join(puppet.command) in said
     assert len(puppet.heard("initialize")) == starts
+
+
+@pytest.mark.parametrize("first", ["looks", "prompts"])
+def test_a_prompt_goes_to_its_senders_provider(puppet, shared_host, first):
+    puppet.set(can=["close"], results={"providers/set": {}})
+    host = shared_host(puppet.db, agent={"command": puppet.command})
+    onlooker, sender = host.join(), host.join()
+    session = held_session(onlooker)
+    onlooker.request("session/close", {"sessionId": session})
+    onlooker.load(session)
+    eventually(lambda: puppet.heard("session/load"))
+    onlooker.configure(session, "model", "large")
+    if first == "prompts":
+        onlooker.prompt(session, "hi")
+        sender.request("providers/set", {"providerId": "main"})
+    sender.load(session)
+    assert sender.prompt(session, ("pid",)) == sender.prompt(sender.new_session(), ("pid",))

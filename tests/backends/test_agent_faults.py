@@ -175,3 +175,19 @@ def test_nothing_that_the_agent_started_is_left(puppet, offspring, ending):
             assert "status 3" in failure(client, session, ("crash", "bye"))
     eventually(lambda: offspring.alive().keys() <= {host}, "every descendant to end")
     assert "Traceback" not in client.wire.stderr
+
+
+def test_stop_gives_up_on_a_session_that_is_slow_to_reopen(puppet, gate):
+    client = puppet.host(1)
+    client.prompt(session := client.new_session(), "one")
+    client.kill()
+    puppet.set(gates={"session/load": str((held := gate()).path)})
+    client = puppet.host(1)
+    client.load(session)
+    waiting = client.start_prompt(session, "two")
+    held.wait_until_reached()
+    client.cancel(session)
+    assert waiting.was_dropped()
+    eventually(lambda: puppet.heard("$/cancel_request"))
+    held.open()
+    assert client.prompt(session, "three") == "heard: three"

@@ -117,3 +117,14 @@ def test_a_background_tasks_question_outlives_its_turn(puppet, agent_version, ve
     client.choose(question, "yes")
     eventually(lambda: '"optionId":"yes"' in (puppet.folder / "heard.jsonl").read_text())
     assert sql(puppet.db, "SELECT outcome FROM acp_permissions") == [("allow_once",)]
+
+
+def test_a_later_turn_that_fails_leaves_a_background_call_running(puppet):
+    client = puppet.host()
+    session = client.new_session()
+    client.prompt(session, *job(1, "in_progress"))
+    client.prompt(session, ("fail", -32603, "No"), expect="error")
+    assert busy(puppet)
+    client.prompt(session, *job(1, "completed"))
+    assert sql(puppet.db, "SELECT status FROM acp_tool_calls") == [("completed",)]
+    assert not busy(puppet)

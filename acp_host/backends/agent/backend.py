@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Final
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import anyio
 
-from acp_host.backends.agent.instance import LOGIN, LOGOUT, Instance, Standing
+from acp_host.backends.agent.instance import LOGIN, LOGOUT, Instance
 from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.session import AgentSession
 from acp_host.backends.redaction import Redactor
@@ -35,7 +35,6 @@ class AgentBackend(Backend):
         self.start_timeout = start_timeout
         self._current: dict[Peer, Instance] = {}
         self._instances: WeakSet[Instance] = WeakSet()
-        self._standing: WeakKeyDictionary[Peer, Standing] = WeakKeyDictionary()
         self._tasks = Tasks()
 
     @property
@@ -53,8 +52,7 @@ class AgentBackend(Backend):
 
     def start(self, peer: Peer | None) -> Instance:
         opening = partial(self.open_channel, peer)
-        standing = self._standing.setdefault(peer, {}) if peer else {}
-        instance = Instance(self.nameless, opening, peer, self.start_timeout, standing, self._tasks)
+        instance = Instance(self.nameless, opening, peer, self.start_timeout, self._tasks)
         self._instances.add(instance)
         return instance
 
@@ -130,7 +128,7 @@ class AgentBackend(Backend):
 
     def _keep_standing(self, peer: Peer, instance: Instance, method: str, params: Json) -> None:
         """Or a restarted agent would send the user's work to its default provider, unnoticed."""
-        standing = self._standing[peer]
+        standing = peer.standing
         if method in (*LOGIN, *LOGOUT, *_PROVIDERS):
             name = f"provider {params.get('providerId')}" if method in _PROVIDERS else "login"
             standing.pop(name, None)

@@ -30,9 +30,6 @@ _MAX_EARLY: Final = 10_000
 _MAX_NAME: Final = 100
 _FOR_REMOTE_CLIENTS: Final = ("_", "auth/status_update", "elicitation/complete")
 
-# Requests whose effect an agent holds in memory alone, by what each one sets.
-Standing = dict[str, tuple[str, Json]]
-
 
 def read_handshake(result: Json, nameless: tuple[str, ...]) -> Capabilities:
     """`nameless` is what to call an agent that does not say."""
@@ -54,7 +51,6 @@ class Instance:
         open_channel: OpenChannel,
         peer: Peer | None,
         timeout: float,
-        standing: Standing,
         tasks: Tasks,
     ) -> None:
         self.link = Link(names[0], open_channel, self)
@@ -68,7 +64,6 @@ class Instance:
         self.retired = False  # it gets no more sessions
         self.unset: dict[str, RpcError] = {}  # the standing requests that it refused
         self._names = names
-        self._standing = standing
         self._users = 0
         self._creating = 0
         self._early: list[tuple[str, Json]] = []
@@ -123,9 +118,10 @@ class Instance:
             self.link.stop(f"refused to initialize: {error.message}")
         except TimeoutError as error:
             self.link.stop(str(error))
-        for name, (method, params) in [*self._standing.items()] if self.link.alive else ():
+        for name, (method, params) in [*self.peer.standing.items()] if self.peer else ():
             try:
-                await self.request(method, params)
+                if self.link.alive:
+                    await self.request(method, params)
             except RpcError as error:
                 self.unset[name] = error
         return self.link.alive

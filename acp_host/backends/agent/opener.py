@@ -83,6 +83,7 @@ class Opener:
             instance.release()
         if relay.work:
             relay.work.end({"stopReason": "cancelled"})
+            self._session.end_background()
         if not relay.link.alive:
             await relay.link.ended()  # so that it has saved the session before another loads it
 

@@ -32,6 +32,10 @@ class Activity:
     def patience(self) -> float:
         return _QUIET_IF_MARKED if self._marks_ends else QUIET
 
+    @property
+    def _background_calls(self) -> set[object]:
+        return {item.get("toolCallId") for item in self.background}
+
     def begins_work(self, update: Json) -> bool:
         """Whether an update that comes between turns begins one. A greeting does not."""
         kind = update["sessionUpdate"]
@@ -77,7 +81,19 @@ class Activity:
     def end_turn(self, cleanly: bool) -> None:
         """What is still running goes on in the background."""
         self._ended_at = monotonic()
-        goes_on = {c: s for c, s in self._calls.items() if cleanly and s == "in_progress"}
+        earlier = self._background_calls
+        goes_on = {
+            call: status
+            for call, status in self._calls.items()
+            if call in earlier or (cleanly and status == "in_progress")
+        }
+        self._keep_calls(goes_on)
+
+    def forget_calls(self) -> None:
+        """After Stop. An agent that never ends a call must not keep the session busy for good."""
+        self._keep_calls({})
+
+    def _keep_calls(self, goes_on: dict[str, str]) -> None:
         dropped = self._calls.keys() - goes_on.keys()
         self._terminals = {t: call for t, call in self._terminals.items() if call not in dropped}
         self._calls = goes_on
@@ -92,7 +108,7 @@ class Activity:
         ]
 
     async def until_quiet(self, work: Work, is_asking: Callable[[], object]) -> None:
-        earlier = {item.get("toolCallId") for item in self.background}
+        earlier = self._background_calls
         while True:
             await asyncio.sleep(_TICK)
             silence = monotonic() - self.last_heard

@@ -60,6 +60,7 @@ class AgentSession:
 
     async def reply(self, turn: Turn) -> str:
         self._attended.set()
+        self._session.prompted = True
         relay = await self._opener.connect(turn.peer)
         if relay.work is None:
             await settings.report_omissions(self._session, relay.instance)
@@ -101,7 +102,7 @@ class AgentSession:
             if (relay := self._opener.relay) and relay.agent_id:
                 self._cancel(relay, params)
                 if not relay.busy:
-                    relay.activity.end_turn(cleanly=False)
+                    relay.activity.forget_calls()
                     await relay.publish_background(only_ended=True)
                     self._lingering.cancel()
         else:

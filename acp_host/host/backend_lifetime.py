@@ -1,17 +1,58 @@
-"""A backend's stay in one session: from entering `Backend.open` to leaving it."""
+"""Keeps the backend open, inside `Backend.open`, while this process owns a session."""
 
 import asyncio
+from collections.abc import Awaitable
 from typing import Final
 
 from acp_host.host.backend import Backend
 from acp_host.host.session import Session
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
-from acp_host.tasks import Signal, logger
+from acp_host.tasks import Signal, Tasks, logger
 
 CLOSE_DEADLINE: Final = 5.0
 
 
-class Residence:
+class BackendLifetime:
+    def __init__(self, backend: Backend, tasks: Tasks) -> None:
+        self._backend = backend
+        self._tasks = tasks
+        self._current: _Opening | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self._current is None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._current is not None and self._current.ended
+
+    @property
+    def session(self) -> Session | None:
+        """The session, once the backend has opened it."""
+        current = self._current
+        return current.session if current and current.ready and not current.ended else None
+
+    def open(self, session: Session) -> None:
+        self._current = _Opening(self._backend, session)
+
+    def opened(self) -> Awaitable[Session]:
+        assert self._current
+        return self._current.opened()
+
+    def abandon(self) -> None:
+        """Close it without waiting, as it may be stuck."""
+        current, self._current = self._current, None
+        if current:
+            current.session.end()
+            self._tasks.spawn(current.close())
+
+    async def close(self) -> None:
+        current, self._current = self._current, None
+        if current:
+            await asyncio.wait([self._tasks.spawn(current.close())])
+
+
+class _Opening:
     """In a task of its own, because a task group must be left by the task that entered it."""
 
     def __init__(self, backend: Backend, session: Session) -> None:
