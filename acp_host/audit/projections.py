@@ -15,7 +15,7 @@ from sqlalchemy import Connection, Row, Table, create_engine, delete, select
 from acp_host.audit.chain import UNREADABLE
 from acp_host.codec import Json, loads
 from acp_host.conversation.events import GENESIS, extend_chain
-from acp_host.conversation.state import State
+from acp_host.conversation.state import State, snapshot_fields
 from acp_host.store import history, tables
 from acp_host.store.database import Database
 from acp_host.store.log import LogReader
@@ -61,10 +61,19 @@ def mismatches(
         (tables.permissions, "a permission's record"),
     ):
         for identity, stored, due in _pairs(conn, scratch, table, session.key):
-            if stored != due:
+            if stored != due and not (table is tables.states and _serves(stored, due)):
                 yield _mismatch(noun, table, identity, stored, due and due._asdict())
     for identity, stored, due in _pairs(conn, scratch, entities, session.key):
         yield from _compare_entity(database, conn, session, identity, stored, due)
+
+
+def _serves(stored: Row[Any] | None, due: Row[Any] | None) -> bool:
+    """Whether a snapshot has the right state, or is of a version that nothing reads."""
+    try:
+        found, wanted = (snapshot_fields(loads(row.body)) if row else {} for row in (stored, due))
+    except (AttributeError, ValueError):
+        return False
+    return found in (None, wanted)
 
 
 def _project(database: Database, conn: Connection, scratch: Connection, session: Row[Any]) -> State:

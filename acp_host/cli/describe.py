@@ -5,7 +5,9 @@ from typing import Any, Final, NamedTuple
 
 from acp_host.audit.wording import ending
 from acp_host.codec import Json, dumps_text
+from acp_host.conversation import parts
 from acp_host.conversation.events import objects
+from acp_host.conversation.parts import Part
 
 _STOP_STYLES: Final = {None: "dim", "end_turn": "dim", "error": "red"}
 
@@ -41,34 +43,40 @@ def _scalar(value: Any) -> str:
     return value if isinstance(value, str) else dumps_text(value)
 
 
-def details(call: Json) -> Iterator[Detail]:
-    items = objects(call.get("content"))
-    if call.get("rawInput") not in (None, {}):
-        yield Detail("input", plain(call["rawInput"]))
-    elif locations := objects(call.get("locations")):
-        yield Detail("input", "\n".join(str(place.get("path")) for place in locations))
-    for item in items:
+def details(call: Json, brief: bool) -> Iterator[Detail]:
+    """`brief` leaves out what usually repeats the rest: locations, and raw output."""
+    given = parts.tool_input(call)
+    if brief and call.get("rawInput"):
+        given = parts.tool_input({"rawInput": call["rawInput"]})
+    if given:
+        yield Detail("input", "\n".join(_labelled(p, p.label != "Input") for p in given))
+    output = []
+    for item in objects(call.get("content")):
+        shown = parts.tool_output({"content": [item]})
         if item.get("type") == "diff":
-            yield Detail("diff", _diff(item))
-    blocks = (content([item.get("content")]) for item in items if item.get("type") == "content")
-    if output := "".join(text if text.endswith("\n") else f"{text}\n" for text in blocks):
-        yield Detail("output", output)
-    elif not items and call.get("rawOutput") is not None:
-        yield Detail("output", plain(call["rawOutput"]))
+            yield Detail("diff", "\n".join(map(_diff_part, shown)))
+        elif item.get("type") != "terminal":  # which is an item of its own
+            output += [_labelled(part, part.label != "Output") for part in shown]
+    if not (brief and call.get("content")):
+        raw = parts.raw_output(call) and plain(call["rawOutput"])
+        output += [f"Raw output: {raw}" if call.get("content") else raw] if raw else []
+    if output:
+        yield Detail("output", "".join(text.removesuffix("\n") + "\n" for text in output))
 
 
-def _diff(item: Json) -> str:
-    lines = [
-        " ".join(str(change[name]) for name in ("operation", "oldPath", "path") if name in change)
-        for change in objects(item.get("changes"))
-    ]
-    if isinstance(patch := item.get("patch"), dict):
-        text = str(patch.get("text", ""))
-        _, found, hunks = text.partition("\n@@ ")
-        # For one file, the line above says all that the patch's header does.
-        alone = found and len(lines) == 1 and text.startswith("diff ")
-        lines.append(f"@@ {hunks}" if alone else text)
-    return "\n".join(lines)
+def _labelled(part: Part, with_label: bool) -> str:
+    if part.form == "media":
+        return f"[{part.label}]"
+    return f"{part.label}: {part.text}" if with_label and part.label else part.text
+
+
+def _diff_part(part: Part) -> str:
+    if part.form != "patch":
+        return f"{part.label.lower()} {part.text}"
+    _, found, hunks = part.text.partition("\n@@ ")
+    # For one file, the line above says all that the patch's header does.
+    alone = found and part.label == "named" and part.text.startswith("diff ")
+    return f"@@ {hunks}" if alone else part.text
 
 
 def question(params: Json) -> str:

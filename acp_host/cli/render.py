@@ -119,7 +119,7 @@ class Renderer:
             if len(call) > 1 or key in self._shown:
                 update = call | {"sessionUpdate": "tool_call_update"}
                 # v1 makes up a tool call for a question that has none.
-                if key in self._shown or any(describe.details(update)):
+                if key in self._shown or any(describe.details(update, brief=True)):
                     self._tool_call(key, update, whole=True, in_question=True)
         self._current = None
         self.return_to(params)
@@ -194,7 +194,8 @@ class Renderer:
         fields = call.update
         title = str(fields.get("title") or fields.get("name") or "Tool call")
         # Output is often sent again and again as it grows, so it waits for the end.
-        ready = [d for d in describe.details(fields) if whole or finished or d.kind != "output"]
+        details = describe.details(fields, brief=self._clip)
+        ready = [d for d in details if whole or finished or d.kind != "output"]
         clipped = [self._clipped(detail) if not in_question else detail for detail in ready]
         fresh = [
             part

@@ -43,8 +43,7 @@ from acp_host.conversation.events import (
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
 from acp_host.store.database import Database
-from acp_host.store.log import LogReader
-from acp_host.store.sessions import INFO, SessionInfo, load_tip
+from acp_host.store.sessions import INFO, SessionInfo, load_tip, state_at
 from acp_host.store.tables import sessions
 
 T = TypeVar("T", Item, Entry)
@@ -79,9 +78,7 @@ class Subject:
         if at is not None:
             if at > state.head:
                 raise click.ClickException(f"The session has only {counted(state.head, 'event')}")
-            state = State()
-            for entry in LogReader(tip.key).entries(conn, at):
-                state.apply(entry)
+            state = state_at(conn, tip.key, at)
         row = conn.execute(INFO.where(sessions.c.key == tip.key)).one()._asdict()
         then = ("title", "turns", "head", "busy", "updated_at", "archived_at", "deleted_at")
         row |= {name: getattr(state, name) for name in then}

@@ -47,3 +47,10 @@ def mode_option(options: Iterable[Json]) -> Json | None:
 
 def config_update(options: list[Json]) -> Json:
     return {"sessionUpdate": "config_option_update", "configOptions": options}
+
+
+def options_after(options: list[Json], update: Json) -> list[Json]:
+    """A session's options once it has taken an update."""
+    if update["sessionUpdate"] != "config_option_update":
+        return options
+    return [o for o in objects(update.get("configOptions")) if isinstance(o.get("configId"), str)]

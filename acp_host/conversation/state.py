@@ -1,6 +1,6 @@
 """A session's state machine: what its log says about it now, apart from its history.
 
-    idle --prompt inserted, a new user message, or "running"--> running <--> requires_action
+    idle --prompt inserted, or "running"--> running <--> requires_action
     any  --"idle"--> idle
 
 A turn is everything from leaving idle to returning there. Prompts that arrive meanwhile are
@@ -11,8 +11,13 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Final
 
 from acp_host.codec import Json
+from acp_host.conversation.config import options_after
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, objects
 from acp_host.conversation.fold import CHUNK_KINDS, Key, is_id, patch
+
+# Raise it when `State` gains a field, or folds an event differently. A snapshot of any other
+# version is then passed over, and the state is folded again from the log.
+SNAPSHOT_VERSION: Final = 1
 
 _USER_MESSAGES: Final = ("user_message", "user_message_chunk")
 _WORKING: Final = ("running", "requires_action")
@@ -81,16 +86,16 @@ class State:
         return replace(self)
 
     def as_json(self) -> Json:
-        return {name: getattr(self, name) for name in _FIELD_NAMES}
+        return {"version": SNAPSHOT_VERSION} | {name: getattr(self, name) for name in _FIELD_NAMES}
 
-    def starts_turn(self, kind: str, update: Json, message_id: str | None) -> bool:
+    def starts_turn(self, kind: str, update: Json, message_id: str | None, implied: bool) -> bool:
         if kind == Fact.INSERTED:
             return True
         if kind == "state_update":
             return not self.in_turn and update.get("state") in _WORKING
-        # A log that reports no states still has turns: each new user message begins one.
+        # Where turns are only `implied`, each new user message begins one.
         working = self.in_turn and self.status.get("state") in _WORKING
-        return kind in _USER_MESSAGES and message_id != self.prompt_id and not working
+        return implied and kind in _USER_MESSAGES and message_id != self.prompt_id and not working
 
     def apply(self, entry: Entry) -> None:
         self.head, self.at = entry.last_seq, entry.at
@@ -117,8 +122,7 @@ class State:
             case "usage_update":
                 self.usage = _patched(self.usage, update)
             case "config_option_update":
-                options = objects(update.get("configOptions"))
-                self.config_options = [o for o in options if isinstance(o.get("configId"), str)]
+                self.config_options = options_after(self.config_options, update)
             case "available_commands_update":
                 self.commands = objects(update.get("availableCommands"))
 
@@ -156,6 +160,12 @@ class State:
 
 
 _FIELD_NAMES: Final = [each.name for each in fields(State)]
+
+
+def snapshot_fields(snapshot: Json) -> Json | None:
+    """The fields of a stored `State.as_json`, or None if it has another version's."""
+    is_current = snapshot.get("version", 1) == SNAPSHOT_VERSION  # format 0001 gave none
+    return _without(snapshot, "version") if is_current else None
 
 
 def _patched(current: Json, update: Json) -> Json:

@@ -20,6 +20,7 @@ class Call:
         self.session_id = named if isinstance(named, str) else None
         self.route: str | None = None  # the session on whose stream the response travels
         self.done = False
+        self.overtaken = False  # by a later cancel
         self.prompt_id: str | None = None  # of the prompt that it waits for
         self.relaying: asyncio.Task[None] | None = None  # while a wrapped agent has it
         self._outbox = outbox

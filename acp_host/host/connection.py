@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import dumps_within
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 
 MAX_IN_FLIGHT: Final = 256
 _MAX_UNSENT: Final = 65_536
+_QUICK: Final = ("session/prompt", "session/cancel")  # they are logged, and wait for no backend
+
+Line = dict[asyncio.Task[None], Call]
 
 
 class Connection:
@@ -44,7 +48,7 @@ class Connection:
         self._settled = False  # whether `initialize` can no longer be repeated
         self._calls: set[Call] = set()
         self._tasks = Tasks()
-        self._last_in_line: dict[str | None, asyncio.Task[None]] = {}
+        self._lines: dict[str, Line] = {}  # by session
         self._sender = asyncio.create_task(self._send_all(send))
 
     @property
@@ -139,22 +143,25 @@ class Connection:
     def _in_line(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
         """Messages about one session take effect in the order that they were sent."""
         session_id = call.session_id
-        ahead = self._last_in_line.get(session_id)
+        line = {} if session_id is None else self._lines.setdefault(session_id, {})
+        ahead = [*line]
+        if call.method == "session/cancel" and session_id in self.attachments:
+            ahead = _overtake(line)
 
         async def run() -> None:
-            if ahead is not None and not ahead.done():
-                await asyncio.wait([ahead])
+            if waiting := [task for task in ahead if not task.done()]:
+                await asyncio.wait(waiting)
             await self._guarded(call, work)
 
         def leave(task: asyncio.Task[None]) -> None:
             work.close()
-            if self._last_in_line.get(session_id) is task:
-                del self._last_in_line[session_id]
+            del line[task]
+            if not line and session_id is not None:
+                del self._lines[session_id]
 
         task = self._spawn(run())
+        line[task] = call
         task.add_done_callback(leave)
-        if session_id is not None:
-            self._last_in_line[session_id] = task
 
     async def _guarded(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
         """Answer with the work's result or error. With None, something else will answer."""
@@ -208,3 +215,11 @@ class Connection:
         for call in list(self._calls):
             if isinstance(call.message, Request) and call.message.id == request_id:
                 self._in_line(call, take_back(call))
+
+
+def _overtake(line: Line) -> list[asyncio.Task[None]]:
+    """What a cancel must wait for. Prompts behind anything slower are dropped in their turn."""
+    quick = [*takewhile(lambda task: line[task].method in _QUICK, line)]
+    for call in [*line.values()][len(quick) :]:
+        call.overtaken = True
+    return quick

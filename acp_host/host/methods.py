@@ -61,7 +61,7 @@ async def _prompt(connection: "Connection", call: Call) -> Json | None:
     live, prompt_id = attachment.live, new_id("msg")
     key = request.idempotency_key if connection.version > 1 else None
     prompt = {"promptId": prompt_id, "prompt": request.prompt, "host": connection.host.id}
-    optional = {"key": key, "meta": request.meta}
+    optional = {"key": key, "meta": request.meta, "overtaken": call.overtaken}
     if connection.lenient:
         optional["extra"] = request.model_extra
     if live.state.background:

@@ -4,14 +4,15 @@ import asyncio
 from collections import deque
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import Json
-from acp_host.conversation.events import Event, Fact, fork_point, text_of
+from acp_host.conversation import turns
+from acp_host.conversation.events import Event, Fact, text_of
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
-from acp_host.conversation.titles import title_of
 from acp_host.host import belonging, closing, commands
 from acp_host.host.backend import Reply
 from acp_host.host.backend_lifetime import BackendLifetime
@@ -21,7 +22,7 @@ from acp_host.host.relay_session import RelaySession, relayed
 from acp_host.host.session import Purpose, Session
 from acp_host.host.turn import Turn
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
-from acp_host.store import coordination
+from acp_host.store import coordination, history
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import Journal
 from acp_host.store.log import LogReader
@@ -55,6 +56,7 @@ class Runner:
         self._opening = asyncio.Lock()
         self._ending: Json | None = None  # how the turn ends, once something has stopped it
         self._unprompted: deque[Reply] = deque()
+        self._knows_statuses = not journal.state.head
         self._advancing = False
         self._preparing = False
         self._winding_down = 0
@@ -76,7 +78,10 @@ class Runner:
 
     def enqueue(self, prompt: Json, actor: str) -> None:
         free = not self.turn and not self.state.held and not (self._stopped or self._preparing)
-        if free and prompt["host"] == self._host.id:
+        if prompt.pop("overtaken", False):  # by a cancel that was sent after it
+            self.journal.add({"sessionUpdate": Fact.HELD, **prompt}, actor)
+            self.drop([prompt["promptId"]], "cancelled", actor)
+        elif free and prompt["host"] == self._host.id:
             self._insert(prompt, actor)
         else:
             self.journal.add({"sessionUpdate": Fact.HELD, **prompt}, actor)
@@ -87,10 +92,8 @@ class Runner:
         self._advance()
 
     def drop(self, prompt_ids: Iterable[str], reason: str, actor: str | None) -> None:
-        for prompt_id in [each for each in prompt_ids if each in self.state.held]:
-            self.journal.add(
-                {"sessionUpdate": Fact.DROPPED, "promptId": prompt_id, "reason": reason}, actor
-            )
+        for fact in turns.drops(self.state, prompt_ids, reason):
+            self.journal.add(fact, actor)
 
     def _advance(self) -> None:
         if self.turn or self._stopped or self._winding_down or self._preparing:
@@ -137,21 +140,19 @@ class Runner:
             self._insert(prompt, held.actor)
 
     def _insert(self, prompt: Json, actor: str | None) -> None:
-        add, prompt_id, blocks = self.journal.add, prompt["promptId"], prompt["prompt"]
         extra = {"_meta": prompt["meta"]} if prompt.get("meta") else {}
-        turn = Turn(self, blocks, actor, extra | (prompt.get("extra") or {}))
-        fact = {"sessionUpdate": Fact.INSERTED, "promptId": prompt_id}
+        turn = Turn(self, prompt["prompt"], actor, extra | (prompt.get("extra") or {}))
         if key := prompt.get("key"):
-            fact["key"], self.recent_keys[key] = key, prompt_id
+            self.recent_keys[key] = prompt["promptId"]
             if len(self.recent_keys) > _RECENT_KEYS:
                 del self.recent_keys[next(iter(self.recent_keys))]
-        add(fact, actor)
-        add({"sessionUpdate": "user_message", "messageId": prompt_id, "content": blocks}, actor)
-        add(fork_point(prompt_id))
+        senders, hosts = turns.insertion(self.state, prompt)
         if turn.extra and self._host.backend.relays:
-            add(relayed("agent", "session/prompt", params=turn.extra), actor)
-        if "title" not in self.state.info and (title := title_of(blocks)):
-            add({"sessionUpdate": "session_info_update", "title": title})
+            senders.append(relayed("agent", "session/prompt", params=turn.extra))
+        for update in senders:
+            self.journal.add(update, actor)
+        for update in hosts:
+            self.journal.add(update)
         self._begin(turn, self._host.backend.reply)
 
     # Turns.
@@ -164,16 +165,7 @@ class Runner:
 
     def report_state(self, **idle: Any) -> None:
         """Log the state, if it has changed."""
-        working = "requires_action" if self.state.asked else "running"
-        update = {
-            "sessionUpdate": "state_update",
-            "state": working if self.turn else "idle",
-            **idle,
-        }
-        if self.background is not None:
-            update["background"] = self.background
-        status = self.state.status
-        if idle or any(status.get(name) != update.get(name) for name in ("state", "background")):
+        if update := turns.state_report(self.state, bool(self.turn), self.background, idle):
             self.journal.add(update)
 
     async def _supervise(self, turn: Turn, reply: Reply) -> None:
@@ -257,6 +249,10 @@ class Runner:
                 session and purpose == "prompt" and session.outdated(origin)
             ):
                 await self._free_backend()
+            if not self._knows_statuses:  # a backend may update a call from before this process
+                read = partial(history.final_statuses, session=self.live.key)
+                self.journal.statuses |= await self._host.store.reading(read)
+                self._knows_statuses = True
             if lifetime.is_closed:
                 if self._stopped:
                     raise self.journal.failure or _STOPPED

@@ -6,7 +6,14 @@ from typing import Any, Final
 from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select
 
 from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import MESSAGE_TYPES, Event, expand, text_block, text_of
+from acp_host.conversation.events import (
+    FINAL_STATUSES,
+    MESSAGE_TYPES,
+    Event,
+    expand,
+    text_block,
+    text_of,
+)
 from acp_host.conversation.fold import Entity, Key, encode_output, key_of, terminal_text
 from acp_host.store.damage import stored_json
 from acp_host.store.log import PAGE_BYTES, LogReader
@@ -137,6 +144,14 @@ def find(conn: Connection, session: int, key: Key, seq: int = MAX_SEQ) -> Entity
 
 def ids(conn: Connection, session: int) -> set[str]:
     return set(conn.scalars(select(entities.c.id).where(entities.c.session == session)))
+
+
+def final_statuses(conn: Connection, session: int) -> dict[Key, str]:
+    """Of the tool calls and compactions that have ended."""
+    in_session = entities.c.key.between(position(session, 0), position(session, MAX_SEQ))
+    query = select(*entities.c["child", "type", "id", "status"]).where(in_session)
+    rows = conn.execute(query.where(entities.c.status.in_(FINAL_STATUSES)))
+    return {(row.child, row.type, row.id): row.status for row in rows}
 
 
 def exchanges(conn: Connection, session: int) -> list[tuple[str, str]]:

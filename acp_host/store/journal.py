@@ -22,7 +22,7 @@ from acp_host.conversation.events import (
     chunk_text,
     wrap,
 )
-from acp_host.conversation.fold import checked_id, identify
+from acp_host.conversation.fold import checked_id, identify, regresses
 from acp_host.conversation.state import State
 from acp_host.protocol import from_v1
 from acp_host.store.append import Batch, Tip
@@ -266,7 +266,9 @@ class Journal:
         state = self.state
         # A clock set back must not reorder the log.
         at = UNKNOWN_TIME if self._undated else max(int(time() * 1000), state.at)
-        if state.starts_turn(kind, update, own_id):
+        # A host says when its turns begin. `Store` and an agent's replay do not.
+        implied = self.tip.holder is None or self._undated
+        if state.starts_turn(kind, update, own_id, implied):
             return state.head + 1, at, state.turns + 1, own_id or new_id("msg")
         if state.in_turn:
             return state.head + 1, at, state.turns, own_id or state.prompt_id
@@ -290,6 +292,7 @@ class Journal:
         key = (child, *identity)
         if key not in self.statuses:
             self._messages.pop(child, None)
-        known = self.statuses.get(key, "pending")
-        if known not in FINAL_STATUSES:
-            self.statuses[key] = str(update.get("status") or known)
+        known = self.statuses.get(key)
+        status = update.get("status") or known or "pending"
+        if not regresses(known, status):
+            self.statuses[key] = str(status)

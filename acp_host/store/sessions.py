@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, 
 from acp_host.codec import dumps_text
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
 from acp_host.conversation.events import to_datetime
-from acp_host.conversation.state import State
+from acp_host.conversation.state import State, snapshot_fields
 from acp_host.store import agents, history, tables
 from acp_host.store.append import Tip
 from acp_host.store.damage import DamagedRowError, stored_json
@@ -106,10 +106,26 @@ def load_tip(conn: Connection, session_id: str) -> Tip:
         raise StoreError(f"Session {session_id} is damaged; run `acp-host verify`")
     latest = {"head": head, "at": last[0].at, "updated_at": updated_at}
     try:
-        state = State(**stored_json(body) | latest)
-    except TypeError as error:
+        fields = snapshot_fields(stored_json(body))
+        state = state_at(conn, key, head) if fields is None else State(**fields | latest)
+    except (AttributeError, TypeError) as error:
         raise DamagedRowError(error) from None
     return Tip(session_id, key, state, chain, epoch, holder, imported or 0)
+
+
+def key_of(conn: Connection, session_id: str) -> int:
+    key: int | None = conn.scalar(select(sessions.c.key).where(sessions.c.session_id == session_id))
+    if key is None:
+        raise UnknownSessionError(session_id)
+    return key
+
+
+def state_at(conn: Connection, session: int, seq: int) -> State:
+    """Folded from the log."""
+    state = State()
+    for entry in LogReader(session).entries(conn, seq):
+        state.apply(entry)
+    return state
 
 
 def id_spellings(typed: str) -> tuple[str, str]:

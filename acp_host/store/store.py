@@ -13,6 +13,7 @@ import anyio.to_thread
 from sqlalchemy import Connection, select
 
 from acp_host.codec import Json
+from acp_host.conversation.config import options_after
 from acp_host.conversation.events import Entry, Event, Fact, expand
 from acp_host.conversation.fold import Entity, checked_id
 from acp_host.conversation.state import State
@@ -102,12 +103,15 @@ class Store:
         Updates are dictionaries or SDK models, in either version's shape. With `expected_seq`,
         raises ConflictError unless that is the number of the session's last event.
         """
-        return await self._append(
-            session_id,
-            lambda state: [checked(update, state.config_options) for update in updates],
-            expected_seq,
-            actor,
-        )
+
+        def each_checked(state: State) -> list[Json]:
+            options, result = state.config_options, []
+            for update in updates:
+                result.append(checked(update, options))
+                options = options_after(options, result[-1])  # a later mode change needs them
+            return result
+
+        return await self._append(session_id, each_checked, expected_seq, actor)
 
     async def delete(self, session_id: str, *, actor: str | None = None) -> None:
         """Hide a session from lists and clients. Its log stays."""
@@ -155,16 +159,32 @@ class Store:
         return await self.reading(transcript)
 
     async def follow(self, session_id: str, *, after: int = 0) -> AsyncIterator[Event]:
-        """Like `read`, and then each new event as any process commits it."""
+        """Like `read`, and then each new event as any process commits it.
+
+        Raises UnknownSessionError once the session is purged.
+        """
+
+        reader: LogReader
+
+        def next_page(conn: Connection) -> builtins.list[Entry]:
+            nonlocal reader
+            if page := reader.page(conn):
+                return page
+            # A large import gives a session a new key, under which it has the same events first.
+            if (key := sessions.key_of(conn, session_id)) != reader.session:
+                reader = LogReader(key, reader.after)
+                return reader.page(conn)
+            return []
+
         with self.watcher.subscribe(own_writes=True) as changes:
             tip = await self.reading(lambda conn: load_tip(conn, session_id))
             reader = LogReader(tip.key, _bounded(after))
             while True:
-                entries = await self.reading(reader.page)
+                entries = await self.reading(next_page)
                 for event in expand(entries):
                     yield event
-                while not entries and tip.key not in (
-                    await changes.wait(_FOLLOW_TIMEOUT) or [tip.key]
+                while not entries and reader.session not in (
+                    await changes.wait(_FOLLOW_TIMEOUT) or [reader.session]
                 ):
                     pass
 
