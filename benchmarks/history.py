@@ -8,7 +8,7 @@ import sys
 import time
 
 from acp_host import Store
-from acp_host.audit.search import search
+from acp_host.store.queries.search import search
 from benchmarks import workload
 from benchmarks.client import answer_texts
 

@@ -42,7 +42,7 @@ class _Commands(click.Group):
             super().invoke(ctx)
             sys.stdout.flush()  # while click can still keep quiet about a closed pipe
         except StoreError as error:
-            from acp_host.audit.wording import visible
+            from acp_host.render.wording import visible
 
             raise click.ClickException(visible(str(error))) from None
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
-from acp_host.audit.wording import ending
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation import parts
 from acp_host.conversation.events import objects
 from acp_host.conversation.parts import Part
+from acp_host.render.wording import ending
 
 _STOP_STYLES: Final = {None: "dim", "end_turn": "dim", "error": "red"}
 

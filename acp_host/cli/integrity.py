@@ -13,9 +13,9 @@ from acp_host.cli.options import db_option, option
 from acp_host.cli.terminal import counted
 
 if TYPE_CHECKING:
-    from acp_host.audit.chain import Problem
-    from acp_host.audit.verify import Heads, Verdict
     from acp_host.store.database import Database
+    from acp_host.store.maintenance.chain import Problem
+    from acp_host.store.maintenance.verify import Heads, Verdict
 
 
 @click.command()
@@ -32,8 +32,8 @@ def verify(
     as_json: bool,
 ) -> None:
     """Check that no event was edited, removed or moved, and that projections match the log."""
-    from acp_host.audit.records import Lines
-    from acp_host.audit.verify import absentees, orphans, read_heads
+    from acp_host.store.maintenance.records import Lines
+    from acp_host.store.maintenance.verify import absentees, orphans, read_heads
 
     kept = read_heads(Lines(heads)) if heads else {}
     if heads and not kept:
@@ -88,9 +88,9 @@ def rebuild(sessions: tuple[str, ...], db: str | None) -> None:
 def _check(
     database: "Database", prefixes: tuple[str, ...], heads: "Heads", *, repair: bool
 ) -> Iterator["Verdict"]:
-    from acp_host.audit.lookup import resolve
-    from acp_host.audit.verify import verify
-    from acp_host.audit.worker import all_session_ids, count_events
+    from acp_host.store.maintenance.verify import verify
+    from acp_host.store.maintenance.worker import all_session_ids, count_events
+    from acp_host.store.queries.lookup import resolve
 
     with database.read() as conn:
         named = list(dict.fromkeys(resolve(conn, prefix) for prefix in prefixes))

@@ -37,7 +37,7 @@ def list_sessions(
     db: str | None, as_json: bool, archived: bool, deleted: bool, limit: int | None, **given: Any
 ) -> None:
     """List sessions, most recently active first."""
-    from acp_host.audit.filters import find_sessions
+    from acp_host.store.queries.filters import find_sessions
 
     wanted = make_filter(**given)
     with reading(db) as (_, conn):

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Final
 
-from acp_host.audit.wording import visible
 from acp_host.cli.terminal import safe_line
+from acp_host.render.wording import visible
 
 PROSE: Final = "prose"  # a style that colours Markdown, and keeps all its characters
 

@@ -16,8 +16,8 @@ from acp_host.cli.times import When
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-    from acp_host.audit.filters import Filter
     from acp_host.store.database import Database
+    from acp_host.store.queries.filters import Filter
 
 _LAST_TURN: Final = 2**31 - 2
 
@@ -59,7 +59,7 @@ def reading_options(command: F) -> F:
 
 
 def make_filter(message_id: str | None, **given: Any) -> "Filter":
-    from acp_host.audit.filters import Filter
+    from acp_host.store.queries.filters import Filter
 
     wanted = Filter(message_id=message_id and message_id.strip(), **given)
     if wanted.since and wanted.until and wanted.since >= wanted.until:

@@ -37,8 +37,8 @@ def restore(session: str, db: str | None) -> None:
 def _set_deleted(db: str | None, prefix: str, deleted: bool) -> None:
     import asyncio
 
-    from acp_host.audit.lookup import resolve
     from acp_host.host.caller import Caller
+    from acp_host.store.queries.lookup import resolve
     from acp_host.store.sessions import load_tip
     from acp_host.store.store import Store
 
@@ -79,9 +79,9 @@ def purge(
 
     With both --all-deleted and --older-than, a session must meet both.
     """
-    from acp_host.audit import purge as purging
-    from acp_host.audit.lookup import resolve
     from acp_host.host.caller import Caller
+    from acp_host.store.maintenance import purge as purging
+    from acp_host.store.queries.lookup import resolve
 
     by_rule = all_deleted or older_than is not None
     if bool(sessions) + by_rule + finish != 1:

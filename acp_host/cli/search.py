@@ -13,7 +13,7 @@ from acp_host.cli.terminal import print_json, progress
 from acp_host.cli.times import local_time
 
 if TYPE_CHECKING:
-    from acp_host.audit.search import Hit
+    from acp_host.store.queries.search import Hit
 
 _KINDS: Final = {
     "user_message": "prompt",
@@ -49,8 +49,8 @@ def search(
 
     Every word must occur. Put `--` before text that begins with a dash.
     """
-    from acp_host.audit.filters import find_text
-    from acp_host.audit.lookup import resolve
+    from acp_host.store.queries.filters import find_text
+    from acp_host.store.queries.lookup import resolve
 
     wanted, text = make_filter(**given), " ".join(words)
     with reading(db) as (database, conn):

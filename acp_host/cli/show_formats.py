@@ -13,12 +13,6 @@ from typing import Final, Self, TypeVar
 import click
 from sqlalchemy import Connection, select
 
-from acp_host.audit import transcript
-from acp_host.audit.filters import Filter, find_entries, find_items, find_sessions
-from acp_host.audit.lookup import resolve
-from acp_host.audit.transcript import Act, Ask, Item, TurnEnd, TurnInfo, TurnStart
-from acp_host.audit.usage import usage_phrases
-from acp_host.audit.wording import duration, verdict
 from acp_host.cli import describe
 from acp_host.cli.listing import session_marks
 from acp_host.cli.page import standard_page
@@ -42,7 +36,13 @@ from acp_host.conversation.events import (
 )
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
+from acp_host.render.usage import usage_phrases
+from acp_host.render.wording import duration, verdict
 from acp_host.store.database import Database
+from acp_host.store.queries import transcript
+from acp_host.store.queries.filters import Filter, find_entries, find_items, find_sessions
+from acp_host.store.queries.lookup import resolve
+from acp_host.store.queries.transcript import Act, Ask, Item, TurnEnd, TurnInfo, TurnStart
 from acp_host.store.sessions import INFO, SessionInfo, load_tip, state_at
 from acp_host.store.tables import sessions
 

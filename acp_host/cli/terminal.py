@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Final
 
-from acp_host.audit.wording import CONTROLS_BEYOND_C0, visible
 from acp_host.codec import dumps
+from acp_host.render.wording import CONTROLS_BEYOND_C0, visible
 
 if TYPE_CHECKING:
     from acp_host.store.database import Database

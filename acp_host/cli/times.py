@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import click
 
-from acp_host.audit.wording import UNDATED
+from acp_host.render.wording import UNDATED
 
 _DAY: Final = 86400
 _UNITS: Final = {

@@ -10,10 +10,10 @@ from typing import IO, TYPE_CHECKING, Final
 
 import click
 
-from acp_host.audit.wording import visible
 from acp_host.cli import terminal
 from acp_host.cli.files import JSON_LINES, OUTPUT, replacing
 from acp_host.cli.options import db_option, make_host, option
+from acp_host.render.wording import visible
 
 if TYPE_CHECKING:
     from acp_host.store.database import Database
@@ -53,9 +53,9 @@ def export(
 
 
 def _json_lines(database: "Database", prefix: str | None) -> Generator[bytes, None, None]:
-    from acp_host.audit.exporting import export_all, export_session
-    from acp_host.audit.lookup import resolve
-    from acp_host.audit.worker import count_events
+    from acp_host.store.maintenance.exporting import export_all, export_session
+    from acp_host.store.maintenance.worker import count_events
+    from acp_host.store.queries.lookup import resolve
 
     with database.read() as conn:
         session_id = None if prefix is None else resolve(conn, prefix)
@@ -68,12 +68,12 @@ def _json_lines(database: "Database", prefix: str | None) -> Generator[bytes, No
 
 
 def _document(database: "Database", prefix: str | None, form: str) -> Generator[bytes, None, None]:
-    from acp_host.audit.lookup import resolve
+    from acp_host.store.queries.lookup import resolve
 
     if form == "html":
         from acp_host.viewer.export import render
     else:
-        from acp_host.audit.markdown import render
+        from acp_host.render.markdown import render
 
     with database.read() as conn:
         for piece in render(conn, resolve(conn, prefix or "")):
@@ -139,10 +139,10 @@ def _import_agent(command: tuple[str, ...], db: str | None, results: Counter[str
 
 
 def _import_file(file: IO[str], db: str | None, results: Counter[str]) -> None:
-    from acp_host.audit.importing import import_lines
-    from acp_host.audit.records import Lines
     from acp_host.locations import default_database
     from acp_host.store.database import Database
+    from acp_host.store.maintenance.importing import import_lines
+    from acp_host.store.maintenance.records import Lines
 
     size = os.fstat(file.fileno()).st_size or None
     with (

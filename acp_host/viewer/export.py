@@ -7,7 +7,7 @@ from hashlib import sha256
 from markupsafe import Markup
 from sqlalchemy import Connection
 
-from acp_host.audit.transcript import walk
+from acp_host.store.queries.transcript import walk
 from acp_host.store.sessions import load_tip
 from acp_host.viewer.rendering import Renderer, asset, templates
 

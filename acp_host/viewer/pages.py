@@ -8,12 +8,12 @@ from markupsafe import Markup
 from sqlalchemy import ColumnElement, Connection, or_, select
 from starlette.exceptions import HTTPException
 
-from acp_host.audit.search import search
-from acp_host.audit.transcript import HIDDEN_TYPES, turn_at, turn_start
 from acp_host.host.caller import Caller
 from acp_host.store.append import Tip
 from acp_host.store.database import Database
 from acp_host.store.errors import UnknownSessionError
+from acp_host.store.queries.search import search
+from acp_host.store.queries.transcript import HIDDEN_TYPES, turn_at, turn_start
 from acp_host.store.sessions import SessionPage, list_page, load_tip
 from acp_host.store.tables import MAX_SEQ, entities, sessions, storable, turns
 from acp_host.viewer.rendering import Renderer, link, link_to_item, macros, templates

@@ -10,12 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from sqlalchemy import Connection
 
-from acp_host.audit import wording
-from acp_host.audit.cards import Card, card_of
-from acp_host.audit.transcript import Item, TurnEnd, TurnInfo, TurnStart, turn_infos
-from acp_host.audit.usage import usage_phrases
 from acp_host.conversation.events import rfc3339
+from acp_host.render import wording
+from acp_host.render.cards import Card, card_of
+from acp_host.render.usage import usage_phrases
 from acp_host.store.append import Tip
+from acp_host.store.queries.transcript import Item, TurnEnd, TurnInfo, TurnStart, turn_infos
 from acp_host.viewer import text, timeline
 
 # How much of one item a page shows, in characters. The rest is a link away.

@@ -9,9 +9,9 @@ from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 from markupsafe import Markup, escape
 
-from acp_host.audit.markdown import MAX_PARSED, SAFE_LINK
-from acp_host.audit.wording import visible
 from acp_host.conversation.parts import Part
+from acp_host.render.markdown import MAX_PARSED, SAFE_LINK
+from acp_host.render.wording import visible
 
 _HUNK: Final = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _FILE_HEADERS: Final = ("diff --git ", "index ", "--- ", "+++ ")

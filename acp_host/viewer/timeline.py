@@ -9,11 +9,11 @@ from typing import Final, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
-from acp_host.audit.cards import tool_title
-from acp_host.audit.transcript import Ask, TurnInfo, facts
 from acp_host.conversation.events import FINAL_STATUSES
+from acp_host.render.cards import tool_title
 from acp_host.store import history
 from acp_host.store.append import Tip
+from acp_host.store.queries.transcript import Ask, TurnInfo, facts
 from acp_host.store.statement import Statement
 from acp_host.store.tables import MAX_SEQ, entities, position
 

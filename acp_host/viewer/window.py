@@ -6,9 +6,17 @@ from typing import Final, Self
 
 from sqlalchemy import Connection, select
 
-from acp_host.audit.transcript import HIDDEN_TYPES, ITEM_KINDS, Ask, Item, turn_at, turn_start, walk
 from acp_host.conversation.fold import Entity
 from acp_host.store.append import Tip
+from acp_host.store.queries.transcript import (
+    HIDDEN_TYPES,
+    ITEM_KINDS,
+    Ask,
+    Item,
+    turn_at,
+    turn_start,
+    walk,
+)
 from acp_host.store.tables import MAX_SEQ, entities, events, position
 
 PAGE: Final = 100  # items, not counting each turn's heading and timeline

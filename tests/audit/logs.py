@@ -7,13 +7,13 @@ from base64 import b64encode
 from pathlib import Path
 
 from acp_host import Store
-from acp_host.audit.exporting import export_all
-from acp_host.audit.importing import import_lines
-from acp_host.audit.records import Lines
-from acp_host.audit.search import search
-from acp_host.audit.verify import verify
-from acp_host.audit.worker import all_session_ids
 from acp_host.store.database import Database
+from acp_host.store.maintenance.exporting import export_all
+from acp_host.store.maintenance.importing import import_lines
+from acp_host.store.maintenance.records import Lines
+from acp_host.store.maintenance.verify import verify
+from acp_host.store.maintenance.worker import all_session_ids
+from acp_host.store.queries.search import search
 from tests.support.client import text_block
 from tests.support.databases import is_postgres, sql
 

@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from acp_host.audit import sweep
-from acp_host.audit.purge import choose, purge
 from acp_host.store.database import Database
 from acp_host.store.errors import StoreError
+from acp_host.store.maintenance import sweep
+from acp_host.store.maintenance.purge import choose, purge
 from tests.audit.logs import (
     chunk,
     events,

@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from acp_host import Store
-from acp_host.audit.filters import Filter, find_text
-from acp_host.audit.lookup import AmbiguousSessionError, resolve
-from acp_host.audit.query import Query
-from acp_host.audit.search import search
 from acp_host.store.errors import UnknownSessionError
+from acp_host.store.queries.filters import Filter, find_text
+from acp_host.store.queries.lookup import AmbiguousSessionError, resolve
+from acp_host.store.queries.search import search
+from acp_host.store.queries.search_words import Query
 from tests.audit.logs import chunk, found, problems, tool, turn, with_store, write
 from tests.support.databases import is_postgres, sql
 
@@ -171,8 +171,8 @@ def test_a_rare_word_costs_no_more_among_many_sessions(db, database):
 
 
 def test_a_common_word_is_searched_no_further_than_needed(db, database, monkeypatch):
-    monkeypatch.setattr("acp_host.audit.search._FEW_MATCHES", (50,))
-    monkeypatch.setattr("acp_host.audit.search._RECENT_ROWS", 50)
+    monkeypatch.setattr("acp_host.store.queries.search._FEW_MATCHES", (50,))
+    monkeypatch.setattr("acp_host.store.queries.search._RECENT_ROWS", 50)
     write(db, "s", [each for n in range(1000) for each in turn(f"common w{n % 200}")])
     with database.read() as conn:
         read = []

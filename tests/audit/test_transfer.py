@@ -8,11 +8,11 @@ import tracemalloc
 
 import pytest
 
-from acp_host.audit.importing import import_lines
-from acp_host.audit.records import FileError, Head, Lines, event_line
 from acp_host.codec import dumps
 from acp_host.conversation.events import GENESIS, Event, Fact, extend_chain
 from acp_host.store.database import Database
+from acp_host.store.maintenance.importing import import_lines
+from acp_host.store.maintenance.records import FileError, Head, Lines, event_line
 from tests.audit.logs import (
     chunk,
     events,

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from acp_host.audit.verify import verify
 from acp_host.store import tables
+from acp_host.store.maintenance.verify import verify
 from tests.audit.logs import (
     chunk,
     exported,

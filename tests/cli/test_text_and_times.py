@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from acp_host.audit.wording import visible
 from acp_host.cli.page import PROSE, Page, Screen
 from acp_host.cli.render import Renderer
 from acp_host.cli.terminal import progress, safe_json, safe_line
 from acp_host.cli.times import parse_time
 from acp_host.codec import dumps
+from acp_host.render.wording import visible
 from tests.support.waiting import eventually
 
 NOW = datetime(2027, 1, 2, 12, tzinfo=UTC)

@@ -8,13 +8,6 @@ import uuid
 from datetime import datetime, timedelta
 
 from acp_host import Host, RpcError, testing
-from acp_host.audit import markdown, records
-from acp_host.audit.cards import card_of
-from acp_host.audit.exporting import export_session
-from acp_host.audit.importing import import_lines
-from acp_host.audit.search import search
-from acp_host.audit.transcript import HIDDEN_TYPES
-from acp_host.audit.verify import verify
 from acp_host.backends.redaction import Redactor
 from acp_host.cli import show_formats
 from acp_host.cli.reading import make_filter
@@ -28,11 +21,19 @@ from acp_host.protocol import jsonrpc, requests, to_v1
 from acp_host.protocol.capabilities import Client, negotiate
 from acp_host.protocol.dialect import Dialect
 from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.render import markdown
+from acp_host.render.cards import card_of
 from acp_host.store import delta, history
 from acp_host.store.database import Database, execute
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import checked
 from acp_host.store.log import LogReader
+from acp_host.store.maintenance import records
+from acp_host.store.maintenance.exporting import export_session
+from acp_host.store.maintenance.importing import import_lines
+from acp_host.store.maintenance.verify import verify
+from acp_host.store.queries.search import search
+from acp_host.store.queries.transcript import HIDDEN_TYPES
 from acp_host.store.sessions import list_page, load_tip
 from acp_host.viewer import export, pages
 from tests.proof.fuzz_inputs import FACTS, ODD, PARAMS, UPDATES, Choices

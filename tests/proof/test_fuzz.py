@@ -2,9 +2,9 @@
 
 import pytest
 
-from acp_host.audit import records
 from acp_host.codec import dumps
 from acp_host.conversation.events import GENESIS, Event, extend_chain
+from acp_host.store.maintenance import records
 from tests.audit import logs
 from tests.proof.fuzz import seeded_inputs
 from tests.proof.fuzz_inputs import nested

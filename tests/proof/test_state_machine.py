@@ -26,8 +26,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from acp_host.audit.verify import verify
 from acp_host.store.database import Database
+from acp_host.store.maintenance.verify import verify
 from tests.proof import machine_checks as checks
 from tests.proof.machine_actions import SEATS, actions
 from tests.proof.machine_hosts import Node

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from acp_host.audit import markdown
-from acp_host.audit.transcript import Ask, TurnEnd, TurnStart, walk
 from acp_host.conversation.events import Fact
+from acp_host.render import markdown
 from acp_host.store.database import Database
 from acp_host.store.errors import UnknownSessionError
+from acp_host.store.queries.transcript import Ask, TurnEnd, TurnStart, walk
 from acp_host.store.sessions import load_tip
 from acp_host.viewer import export
 from tests.support.needs import ROOT

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from acp_host.audit.wording import visible
 from acp_host.cli.page import Page, standard_page
 from acp_host.cli.render import Renderer
 from acp_host.cli.terminal import safe_line
+from acp_host.render.wording import visible
 from acp_host.tasks import Signal
 from acp_host.transports.stdio import read_chunks
 

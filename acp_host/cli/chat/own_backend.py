@@ -7,10 +7,10 @@ from typing import NamedTuple
 import click
 from sqlalchemy import Connection, select
 
-from acp_host.audit.wording import visible
 from acp_host.cli import recipes
 from acp_host.cli.recipes import Recipe
 from acp_host.locations import default_database
+from acp_host.render.wording import visible
 from acp_host.store import sessions, tables
 from acp_host.store.database import Database
 from acp_host.store.errors import NoDatabaseError

@@ -11,7 +11,6 @@ from typing import Any, Final
 
 import click
 
-from acp_host.audit.wording import visible
 from acp_host.cli.chat import slash
 from acp_host.cli.chat.console import Console, LineConsole
 from acp_host.cli.chat.link import Link
@@ -21,6 +20,7 @@ from acp_host.cli.terminal import safe_line
 from acp_host.codec import Json
 from acp_host.conversation.events import ID_PREFIX_META
 from acp_host.protocol.errors import RpcError
+from acp_host.render.wording import visible
 
 _SHOWN_CANDIDATES: Final = 5
 _LAST_WORDS_TIMEOUT: Final = 1.0

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from sqlalchemy import select
 
-from acp_host.audit.chain import UNREADABLE
-from acp_host.audit.records import Head, event_line
-from acp_host.audit.worker import Progress, all_session_ids, session_row, unwatched
 from acp_host.conversation.events import GENESIS, Entry, expand, extend_chain, rfc3339
 from acp_host.store.database import Database
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.log import LogReader
+from acp_host.store.maintenance.chain import UNREADABLE
+from acp_host.store.maintenance.records import Head, event_line
+from acp_host.store.maintenance.worker import Progress, all_session_ids, session_row, unwatched
 from acp_host.store.tables import purges
 
 

@@ -9,11 +9,6 @@ from typing import Any, Final, Literal, NamedTuple
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
-from acp_host.audit import records
-from acp_host.audit.exporting import log_pages
-from acp_host.audit.records import FileError, Head, Lines
-from acp_host.audit.sweep import sweep
-from acp_host.audit.worker import Worker, session_row
 from acp_host.codec import Json
 from acp_host.conversation.events import (
     FACT_PREFIX,
@@ -33,6 +28,11 @@ from acp_host.store.append import Tip, settle, write_rows
 from acp_host.store.copy import batches, write_entries
 from acp_host.store.database import Database
 from acp_host.store.errors import ConflictError, StoreError
+from acp_host.store.maintenance import records
+from acp_host.store.maintenance.exporting import log_pages
+from acp_host.store.maintenance.records import FileError, Head, Lines
+from acp_host.store.maintenance.sweep import sweep
+from acp_host.store.maintenance.worker import Worker, session_row
 from acp_host.store.projector import summary
 from acp_host.store.sessions import load_tip
 from acp_host.store.store import created

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from acp_host.audit import wording
-from acp_host.audit.transcript import Act, Ask
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import FINAL_STATUSES, objects
 from acp_host.conversation.fold import Entity, terminal_text
 from acp_host.conversation.parts import COLOURS, Part, as_text, block_parts, data, lines, tool_parts
+from acp_host.render import wording
+from acp_host.store.queries.transcript import Act, Ask
 
 _SPEAKERS: Final = {
     "user_message": "Prompt",

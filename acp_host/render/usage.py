@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from sqlalchemy import Connection, bindparam, select
 
-from acp_host.audit.transcript import TurnInfo
-from acp_host.audit.wording import money
+from acp_host.render.wording import money
+from acp_host.store.queries.transcript import TurnInfo
 from acp_host.store.tables import turns
 
 _EARLIER_COST = (

@@ -5,10 +5,10 @@ from typing import Any, Final, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, select
 
-from acp_host.audit.worker import Progress, unwatched
 from acp_host.conversation.events import GENESIS, Entry, Event, extend_chain
 from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader, shown_text
+from acp_host.store.maintenance.worker import Progress, unwatched
 from acp_host.store.statement import Statement
 from acp_host.store.tables import MAX_SEQ, events, position, turns
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, insert, select
 
-from acp_host.audit.sweep import sweep
-from acp_host.audit.worker import Progress, Worker, unwatched
 from acp_host.store.database import Database
 from acp_host.store.errors import ConflictError
+from acp_host.store.maintenance.sweep import sweep
+from acp_host.store.maintenance.worker import Progress, Worker, unwatched
 from acp_host.store.tables import purges, sessions
 
 

@@ -1,1 +1,0 @@
-"""Answers about what was logged: search, export, import, verification and erasure."""

@@ -1,0 +1,1 @@
+"""Reading the log for people: transcripts, filters and search."""
