@@ -98,3 +98,8 @@ def holds_more_values(data: bytes, limit: int) -> bool:
 
 def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def storable(value: str) -> str:
+    """Text for a column. PostgreSQL refuses NUL; the JSON in the log still has it."""
+    return value.replace("\0", "\ufffd")

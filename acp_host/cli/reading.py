@@ -14,9 +14,7 @@ from acp_host.cli.terminal import open_existing, quiet_in_closed_pipe
 from acp_host.cli.times import When
 
 if TYPE_CHECKING:
-    from sqlalchemy import Connection
-
-    from acp_host.store.database import Database
+    from acp_host.store.database import Connection, Database
     from acp_host.store.queries.filters import Filter
 
 _LAST_TURN: Final = 2**31 - 2

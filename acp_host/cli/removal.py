@@ -1,9 +1,8 @@
 """`acp-host delete`, `restore` and `purge`."""
 
 import sys
-from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Final
 
 import click
 
@@ -13,7 +12,7 @@ from acp_host.cli.terminal import counted, safe_line
 from acp_host.cli.times import When
 
 if TYPE_CHECKING:
-    from sqlalchemy import Row
+    from acp_host.store.maintenance.purge import Chosen
 
 _LISTED: Final = 20
 
@@ -108,7 +107,7 @@ def purge(
         sys.exit(1)
 
 
-def _confirm(chosen: "Sequence[Row[Any]]") -> None:
+def _confirm(chosen: "Chosen") -> None:
     for row in chosen[:_LISTED]:
         described = f"{row.session_id}  {counted(row.head, 'event')}  {row.title or ''}"
         click.echo(safe_line(described), err=True)

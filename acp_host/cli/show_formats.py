@@ -7,11 +7,9 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Final, Self, TypeVar
 
 import click
-from sqlalchemy import Connection, select
 
 from acp_host.cli import describe
 from acp_host.cli.listing import session_marks
@@ -38,13 +36,12 @@ from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
 from acp_host.render.usage import usage_phrases
 from acp_host.render.wording import duration, verdict
-from acp_host.store.database import Database
+from acp_host.store.database import Connection, Database
 from acp_host.store.queries import transcript
 from acp_host.store.queries.filters import Filter, find_entries, find_items, find_sessions
 from acp_host.store.queries.lookup import resolve
 from acp_host.store.queries.transcript import Act, Ask, Item, TurnEnd, TurnInfo, TurnStart
-from acp_host.store.sessions import INFO, SessionInfo, load_tip, state_at
-from acp_host.store.tables import sessions
+from acp_host.store.sessions import SessionInfo, head_of, info_at, load_tip, state_at
 
 T = TypeVar("T", Item, Entry)
 
@@ -79,10 +76,7 @@ class Subject:
             if at > state.head:
                 raise click.ClickException(f"The session has only {counted(state.head, 'event')}")
             state = state_at(conn, tip.key, at)
-        row = conn.execute(INFO.where(sessions.c.key == tip.key)).one()._asdict()
-        then = ("title", "turns", "head", "busy", "updated_at", "archived_at", "deleted_at")
-        row |= {name: getattr(state, name) for name in then}
-        info = SessionInfo.from_row(SimpleNamespace(**row))
+        info = info_at(conn, tip.key, state)
         return cls(conn, tip.key, info, state, tip.state.head, wanted)
 
     def items(self) -> Iterator[Item]:
@@ -96,9 +90,7 @@ class Subject:
 
     def head_now(self) -> int:
         """Raises an error if the session has been purged, so that none is shown cut short."""
-        head: int | None = self.conn.scalar(
-            select(sessions.c.head).where(sessions.c.key == self.key)
-        )
+        head = head_of(self.conn, self.key)
         if head is None:
             raise click.ClickException("The session has been purged")
         return head

@@ -50,6 +50,7 @@ MESSAGE_CHUNKS: Final = {
 MESSAGE_TYPES: Final = frozenset(MESSAGE_CHUNKS.values())
 FINAL_STATUSES: Final = ("completed", "failed", "cancelled")
 
+MAX_SEQ: Final = 2**32 - 1
 GENESIS: Final = bytes(32)
 
 

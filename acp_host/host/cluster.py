@@ -10,8 +10,6 @@ from itertools import count
 from time import monotonic, time
 from typing import TYPE_CHECKING, Final
 
-from sqlalchemy import Connection
-
 from acp_host._version import __version__
 from acp_host.conversation.fold import Entity
 from acp_host.host.caller import Caller
@@ -19,6 +17,7 @@ from acp_host.host.liveness import Heartbeat
 from acp_host.store import coordination, history
 from acp_host.store.append import Tip
 from acp_host.store.coordination import Presence, Sighting
+from acp_host.store.database import Connection
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.watcher import TICK, Subscription
 from acp_host.tasks import logger

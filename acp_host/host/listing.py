@@ -4,8 +4,6 @@ import os.path
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from sqlalchemy import ColumnElement, Connection
-
 from acp_host.codec import Json
 from acp_host.conversation.events import ID_PREFIX_META, member
 from acp_host.host.agent_sessions import active_at, alias
@@ -14,6 +12,7 @@ from acp_host.protocol import errors
 from acp_host.protocol.requests import ListSessions
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import agents, sessions
+from acp_host.store.database import Connection
 from acp_host.store.sessions import SessionInfo, SessionPage
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ def agents_title(row: Json) -> str | None:
 
 def _conditions(
     conn: Connection, client: "Client", request: ListSessions
-) -> Iterator[ColumnElement[bool]]:
+) -> Iterator[sessions.Condition]:
     backend, names = client.host.backend, client.peer.backend_names
     if isinstance(prefix := member(request.meta, ID_PREFIX_META), str):
         yield sessions.id_begins_with(prefix)  # whoever names a session may have any backend's

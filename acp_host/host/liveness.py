@@ -5,11 +5,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Final
 
-from sqlalchemy import Connection
-
 from acp_host.store import coordination
 from acp_host.store.coordination import Presence, Sighting
-from acp_host.store.database import Database
+from acp_host.store.database import Connection, Database
 from acp_host.store.errors import StoreError
 from acp_host.store.watcher import TICK
 

@@ -3,13 +3,12 @@
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
-from sqlalchemy import Connection
-
 from acp_host.conversation.events import Event, unwrap
 from acp_host.conversation.fold import NOT_HISTORY, Entity
 from acp_host.conversation.state import State
 from acp_host.protocol.dialect_v1 import shown_terminals
 from acp_host.store import history
+from acp_host.store.database import Connection
 from acp_host.store.log import LogReader
 
 if TYPE_CHECKING:

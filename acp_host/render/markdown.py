@@ -7,12 +7,12 @@ from typing import Final
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
-from sqlalchemy import Connection
 
 from acp_host.conversation.parts import Part
 from acp_host.render.cards import Card, card_of
 from acp_host.render.usage import usage_phrases
 from acp_host.render.wording import duration, ending, moment, visible
+from acp_host.store.database import Connection
 from acp_host.store.queries.transcript import TurnEnd, TurnInfo, TurnStart, turn_infos, walk
 from acp_host.store.sessions import load_tip
 

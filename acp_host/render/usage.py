@@ -2,19 +2,9 @@
 
 from collections.abc import Iterator
 
-from sqlalchemy import Connection, bindparam, select
-
 from acp_host.render.wording import money
-from acp_host.store.queries.transcript import TurnInfo
-from acp_host.store.tables import turns
-
-_EARLIER_COST = (
-    select(turns.c.total_cost, turns.c.currency)
-    .where(turns.c.session == bindparam("session"), turns.c.turn < bindparam("turn"))
-    .where(turns.c.total_cost.is_not(None))
-    .order_by(turns.c.turn.desc())
-    .limit(1)
-)
+from acp_host.store.database import Connection
+from acp_host.store.queries.transcript import TurnInfo, turn_cost
 
 
 def usage_phrases(conn: Connection, session: int, turn: TurnInfo) -> Iterator[str]:
@@ -24,9 +14,5 @@ def usage_phrases(conn: Connection, session: int, turn: TurnInfo) -> Iterator[st
         yield f"{turn.output_tokens:,} tokens out"
     if turn.context_used is not None and turn.context_size:
         yield f"context {turn.context_used / turn.context_size:.0%} of {turn.context_size:,}"
-    if (cost := turn.total_cost) is not None:
-        # Agents report a running total, which starts again when they do.
-        earlier = conn.execute(_EARLIER_COST, {"session": session, "turn": turn.turn}).first()
-        if earlier and earlier.currency == turn.currency and earlier.total_cost <= cost:
-            cost -= earlier.total_cost
+    if (cost := turn_cost(conn, session, turn)) is not None:
         yield money(cost, turn.currency)

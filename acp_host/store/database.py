@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
-from sqlalchemy import Connection, Engine, Select, Table
+from sqlalchemy import Connection as Connection  # other packages only pass one on
+from sqlalchemy import Engine, Select, Table
 from sqlalchemy.exc import DBAPIError
 
 from acp_host.store.errors import StoreError

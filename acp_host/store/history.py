@@ -5,9 +5,10 @@ from typing import Any, Final
 
 from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select
 
-from acp_host.codec import Json, dumps_text
+from acp_host.codec import Json, dumps_text, storable
 from acp_host.conversation.events import (
     FINAL_STATUSES,
+    MAX_SEQ,
     MESSAGE_TYPES,
     Event,
     expand,
@@ -18,15 +19,7 @@ from acp_host.conversation.fold import Entity, Key, encode_output, key_of, termi
 from acp_host.store.damage import stored_json
 from acp_host.store.log import PAGE_BYTES, LogReader
 from acp_host.store.statement import Statement
-from acp_host.store.tables import (
-    IS_OPEN,
-    IS_UNFINISHED,
-    MAX_SEQ,
-    entities,
-    position,
-    storable,
-    turns,
-)
+from acp_host.store.tables import IS_OPEN, IS_UNFINISHED, entities, position, turns
 
 PAGE_ENTITIES: Final = 500
 

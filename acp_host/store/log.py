@@ -5,15 +5,15 @@ from typing import Any, Final
 
 from sqlalchemy import Connection, bindparam, select
 
-from acp_host.codec import Json
-from acp_host.conversation.events import MESSAGE_CHUNKS, Entry, Event, Run, text_of
+from acp_host.codec import Json, storable
+from acp_host.conversation.events import MAX_SEQ, MESSAGE_CHUNKS, Entry, Event, Run, text_of
 from acp_host.conversation.fold import Key, is_chunk, key_of
 from acp_host.store import delta
 from acp_host.store.damage import DamagedRowError, stored_json
 from acp_host.store.database import MoreText
 from acp_host.store.errors import StoreError
 from acp_host.store.statement import Statement
-from acp_host.store.tables import MAX_SEQ, events, position, storable
+from acp_host.store.tables import events, position
 
 PAGE_ROWS: Final = 4096
 PAGE_BYTES: Final = 2 * 1024 * 1024

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from sqlalchemy import Connection
 
-from acp_host.codec import Json, dumps_text
+from acp_host.codec import Json, dumps_text, storable
 from acp_host.conversation import asks
 from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES, Entry, Event, Fact
 from acp_host.conversation.fold import Entity, Key, is_chunk, key_of
@@ -15,7 +15,6 @@ from acp_host.conversation.state import State
 from acp_host.store import history, tables
 from acp_host.store.database import Database, Reindex
 from acp_host.store.statement import BulkInsert, Statement, inserting, updating
-from acp_host.store.tables import storable
 from acp_host.store.terms import searchable, terms
 
 _CACHED: Final = 32

@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from types import SimpleNamespace
 from typing import Any, Final, Literal
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, select, tuple_
 
-from acp_host.codec import dumps_text
+from acp_host.codec import dumps_text, storable
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
-from acp_host.conversation.events import to_datetime
+from acp_host.conversation.events import MAX_SEQ, to_datetime
 from acp_host.conversation.state import State, snapshot_fields
 from acp_host.store import agents, history, tables
 from acp_host.store.append import Tip
@@ -20,22 +21,16 @@ from acp_host.store.database import Database, Reindex
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.log import LogReader
 from acp_host.store.statement import Statement
-from acp_host.store.tables import (
-    MAX_SEQ,
-    entities,
-    events,
-    position,
-    sessions,
-    states,
-    storable,
-    turns,
-)
+from acp_host.store.tables import entities, events, position, sessions, states, turns
 from acp_host.store.terms import searchable, terms
 
 PAGE_SIZE: Final = 100
 Archived = Literal["exclude", "include", "only"]
 
-INFO: Final = select(sessions, *agents.LATEST)  # the rows for `SessionInfo.from_row`
+Condition = ColumnElement[bool]
+
+HAS_TITLE: Final = sessions.c.title.is_not(None)
+_INFO: Final = select(sessions, *agents.LATEST)
 
 _CURSOR: Final = re.compile(r"(\d{1,15})\.(\d{1,10})", re.ASCII)
 _TIP = Statement(
@@ -97,7 +92,7 @@ class SessionPage:
 
 def load_tip(conn: Connection, session_id: str) -> Tip:
     """A session as it stands, deleted or not."""
-    rows = _TIP.run(conn, session_id=tables.storable(session_id)).fetchall()
+    rows = _TIP.run(conn, session_id=storable(session_id)).fetchall()
     if not rows:
         raise UnknownSessionError(session_id)
     key, head, chain, epoch, holder, imported, updated_at, body = rows[0]
@@ -140,6 +135,27 @@ def id_begins_with(typed: str) -> ColumnElement[bool]:
     return or_(exact, *(lowered.startswith(each, autoescape=True) for each in id_spellings(typed)))
 
 
+def mentions(words: str) -> Condition:
+    """In its title, ID or directory."""
+    columns = sessions.c["title", "session_id", "cwd"]
+    return or_(*(column.icontains(words, autoescape=True) for column in columns))
+
+
+def info_at(conn: Connection, session: int, state: State) -> SessionInfo:
+    """A session as it stood in one of its states."""
+    row = conn.execute(_INFO.where(sessions.c.key == session)).one()._asdict()
+    then = ("title", "turns", "head", "busy", "updated_at", "archived_at", "deleted_at")
+    return SessionInfo.from_row(
+        SimpleNamespace(**row | {name: getattr(state, name) for name in then})
+    )
+
+
+def head_of(conn: Connection, session: int) -> int | None:
+    """None if the session has been purged."""
+    head: int | None = conn.scalar(select(sessions.c.head).where(sessions.c.key == session))
+    return head
+
+
 def list_page(
     conn: Connection,
     *conditions: ColumnElement[bool],
@@ -151,7 +167,7 @@ def list_page(
     limit: int = PAGE_SIZE,
 ) -> SessionPage:
     """Sessions, most recently active first. Raises ValueError for a cursor that is not ours."""
-    query = INFO.where(*conditions)
+    query = _INFO.where(*conditions)
     if cwd is not None:
         query = query.where(sessions.c.cwd == cwd)
     if owner is not None:

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, select
 
 from acp_host.codec import Json
 from acp_host.conversation.config import options_after
-from acp_host.conversation.events import Entry, Event, Fact, expand
+from acp_host.conversation.events import MAX_SEQ, Entry, Event, Fact, expand
 from acp_host.conversation.fold import Entity, checked_id
 from acp_host.conversation.state import State
 from acp_host.locations import default_database
@@ -135,6 +135,12 @@ class Store:
             return list(islice(expand(reader.entries(conn)), limit))
 
         return await self.reading(read)
+
+    async def is_reachable(self) -> bool:
+        try:
+            return bool(await self.reading(lambda conn: conn.scalar(select(1))))
+        except StoreError:
+            return False
 
     async def lookup(self, message_id: str) -> dict[str, list[Event]]:
         """The events that carry a message ID, by session ID. A prompt's ID brings its turn's."""
@@ -336,4 +342,4 @@ def created(cwd: str, owner: str | None) -> Json:
 
 
 def _bounded(seq: int) -> int:
-    return min(max(seq, 0), tables.MAX_SEQ - 1)
+    return min(max(seq, 0), MAX_SEQ - 1)

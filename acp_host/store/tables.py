@@ -23,7 +23,6 @@ from sqlalchemy import (
 )
 
 REVISION: Final = "0002"
-MAX_SEQ: Final = 2**32 - 1
 
 # SQLite makes a key the row ID only if its type is spelled INTEGER.
 Key = BigInteger().with_variant(Integer(), "sqlite")
@@ -43,11 +42,6 @@ def position(session: int, seq: int) -> int:
 def _partial(name: str, condition: TextClause, *columns: str) -> Index:
     # Naming PostgreSQL's option here would import its dialect at every start; env.py adds it.
     return Index(name, *columns, sqlite_where=condition)
-
-
-def storable(value: str) -> str:
-    """Text for a column. PostgreSQL refuses NUL; the JSON in the log still has it."""
-    return value.replace("\0", "\ufffd")
 
 
 sessions = Table(

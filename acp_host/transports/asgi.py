@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager, suppress
 from typing import Final
 
 from prometheus_client.exposition import choose_encoder
-from sqlalchemy import select
 from starlette.datastructures import MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
@@ -128,13 +127,8 @@ class App:
         await self._viewer(scope, receive, send)
 
     async def _health(self, request: Request) -> Response:
-        async def probe() -> bool:
-            with suppress(StoreError):
-                return bool(await self.host.store.reading(lambda conn: conn.scalar(select(1))))
-            return False
-
         # Not cancelled with the request: a thread that waits for the database cannot be.
-        probing = self.host.tasks.spawn(probe())
+        probing = self.host.tasks.spawn(self.host.store.is_reachable())
         await asyncio.wait([probing], timeout=_HEALTH_TIMEOUT)
         if probing.done() and not probing.cancelled() and probing.result():
             return JSONResponse({"status": "ok"})

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from hashlib import sha256
 
 from markupsafe import Markup
-from sqlalchemy import Connection
 
+from acp_host.store.database import Connection
 from acp_host.store.queries.transcript import walk
 from acp_host.store.sessions import load_tip
 from acp_host.viewer.rendering import Renderer, asset, templates

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from markupsafe import Markup
-from sqlalchemy import ColumnElement, Connection, or_, select
 from starlette.exceptions import HTTPException
 
+from acp_host.codec import storable
+from acp_host.conversation.events import MAX_SEQ
 from acp_host.host.caller import Caller
 from acp_host.store.append import Tip
-from acp_host.store.database import Database
+from acp_host.store.database import Connection, Database
 from acp_host.store.errors import UnknownSessionError
+from acp_host.store.queries.items import place_of
 from acp_host.store.queries.search import search
-from acp_host.store.queries.transcript import HIDDEN_TYPES, turn_at, turn_start
-from acp_host.store.sessions import SessionPage, list_page, load_tip
-from acp_host.store.tables import MAX_SEQ, entities, sessions, storable, turns
+from acp_host.store.queries.transcript import turn_at, turn_start
+from acp_host.store.sessions import Condition, SessionPage, list_page, load_tip, mentions
 from acp_host.viewer.rendering import Renderer, link, link_to_item, macros, templates
 from acp_host.viewer.window import LIVE_PAGE, Window, last_change
 
@@ -109,8 +110,6 @@ def index(visit: Visit) -> str:
         deleted=visit.deleted,
         limit=limit + 1,
     )
-    columns = sessions.c["title", "session_id", "cwd"]
-    named = or_(*(column.icontains(words, autoescape=True) for column in columns))
     return visit.render(
         "search.html",
         **context,
@@ -120,7 +119,7 @@ def index(visit: Visit) -> str:
         next_limit=min(limit * 4, _MAX_HITS) if limit < _MAX_HITS else None,
         named=SessionPage([], None)
         if within
-        else _listed(visit, named, limit=min(limit // 5 + 1, 200)),
+        else _listed(visit, mentions(words), limit=min(limit // 5 + 1, 200)),
         exact=_place_of(visit, words, visit.deleted),
     )
 
@@ -129,7 +128,7 @@ def list_changes(seen: int | None, visit: Visit) -> Changes:
     return Changes(0, [], [macros().session_list(_listed(visit), visit.filters)])
 
 
-def _listed(visit: Visit, *conditions: ColumnElement[bool], **paging: Any) -> SessionPage:
+def _listed(visit: Visit, *conditions: Condition, **paging: Any) -> SessionPage:
     try:
         return list_page(
             visit.conn,
@@ -203,21 +202,10 @@ def message(visit: Visit) -> str:
 
 def _place_of(visit: Visit, entity_id: str, deleted: bool) -> str | None:
     """Forks share IDs with their source, which comes first."""
-    wanted = {sessions.c.owner: visit.owner, sessions.c.session_id: visit.text("session")}
-    visible = [column == value for column, value in wanted.items() if value is not None]
-    if not deleted:
-        visible.append(sessions.c.deleted_at.is_(None))
-    found = select(sessions.c.session_id).where(*visible).order_by(sessions.c.key).limit(1)
-    entity = found.add_columns(entities.c.key).where(
-        entities.c.session == sessions.c.key,
-        entities.c.id == entity_id,
-        entities.c.type.not_in((*HIDDEN_TYPES, "other")),
-    )
-    if row := visit.conn.execute(entity).first():
-        return link_to_item(row.session_id, row.key & MAX_SEQ)
-    # A turn that no prompt began has an ID too.
-    turn = found.add_columns(turns.c.turn).where(
-        turns.c.session == sessions.c.key, turns.c.message_id == entity_id
-    )
-    row = visit.conn.execute(turn).first()
-    return link("session", id=row.session_id, turn=row.turn) if row else None
+    within = visit.text("session")
+    place = place_of(visit.conn, entity_id, owner=visit.owner, session_id=within, deleted=deleted)
+    if place is None:
+        return None
+    if place.seq is None:
+        return link("session", id=place.session_id, turn=place.turn)
+    return link_to_item(place.session_id, place.seq)

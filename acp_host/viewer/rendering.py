@@ -8,13 +8,13 @@ from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
-from sqlalchemy import Connection
 
 from acp_host.conversation.events import rfc3339
 from acp_host.render import wording
 from acp_host.render.cards import Card, card_of
 from acp_host.render.usage import usage_phrases
 from acp_host.store.append import Tip
+from acp_host.store.database import Connection
 from acp_host.store.queries.transcript import Item, TurnEnd, TurnInfo, TurnStart, turn_infos
 from acp_host.viewer import text, timeline
 

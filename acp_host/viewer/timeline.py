@@ -7,15 +7,12 @@ from heapq import heappush, heappushpop, merge
 from itertools import groupby
 from typing import Final, NamedTuple
 
-from sqlalchemy import Connection, bindparam, select
-
-from acp_host.conversation.events import FINAL_STATUSES
 from acp_host.render.cards import tool_title
 from acp_host.store import history
 from acp_host.store.append import Tip
+from acp_host.store.database import Connection
+from acp_host.store.queries.items import item_times
 from acp_host.store.queries.transcript import Ask, TurnInfo, facts
-from acp_host.store.statement import Statement
-from acp_host.store.tables import MAX_SEQ, entities, position
 
 # Where activities overlap, the time goes to the first: a tool that awaits approval is not running.
 ACTIVITIES: Final = {
@@ -27,14 +24,7 @@ ACTIVITIES: Final = {
 }
 CELLS: Final = 400  # the resolution of the bar
 _ROWS: Final = 20
-_PAGE: Final = 5000
 _ACTIVITY_OF: Final = {"tool_call": "tool", "agent_message": "writing", "agent_thought": "thinking"}
-_TIMES = Statement(
-    select(*entities.c["key", "child", "type", "id", "at", "updated_at", "open", "status"])
-    .where(entities.c.key.between(bindparam("first"), bindparam("last")))
-    .order_by(entities.c.key)
-    .suffix_with(f"LIMIT {_PAGE}")
-)
 
 
 class Span(NamedTuple):
@@ -100,20 +90,12 @@ def timeline(conn: Connection, tip: Tip, turn: TurnInfo) -> Timeline:
 
 
 def _work(conn: Connection, tip: Tip, turn: TurnInfo) -> Iterator[Span]:
-    first = position(tip.key, turn.first_seq)
-    last = position(tip.key, turn.last_seq or tip.state.head)
-    while True:
-        rows = _TIMES.run(conn, first=first, last=last).fetchall()
-        for key, child, entity_type, entity_id, start, end, is_open, status in rows:
-            if activity := _ACTIVITY_OF.get(entity_type):
-                if is_open or status not in (None, *FINAL_STATUSES):
-                    end = tip.state.at
-                tool_call = (child, entity_type, entity_id) if activity == "tool" else None
-                times = start - turn.started_at, end - turn.started_at
-                yield Span(key & MAX_SEQ, *times, activity, ACTIVITIES[activity], tool_call)
-        if len(rows) < _PAGE:
-            return
-        first = rows[-1][0] + 1
+    for item in item_times(conn, tip.key, turn.first_seq, turn.last_seq or tip.state.head):
+        if activity := _ACTIVITY_OF.get(item.key[1]):
+            end = item.updated_at if item.finished else tip.state.at
+            times = item.at - turn.started_at, end - turn.started_at
+            tool_call = item.key if activity == "tool" else None
+            yield Span(item.seq, *times, activity, ACTIVITIES[activity], tool_call)
 
 
 def _waits(conn: Connection, tip: Tip, turn: TurnInfo) -> Iterator[Span]:

@@ -4,20 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Final, Self
 
-from sqlalchemy import Connection, select
-
+from acp_host.conversation.events import MAX_SEQ
 from acp_host.conversation.fold import Entity
 from acp_host.store.append import Tip
+from acp_host.store.database import Connection
+from acp_host.store.queries.items import nth_item
 from acp_host.store.queries.transcript import (
-    HIDDEN_TYPES,
-    ITEM_KINDS,
     Ask,
     Item,
     turn_at,
     turn_start,
     walk,
 )
-from acp_host.store.tables import MAX_SEQ, entities, events, position
 
 PAGE: Final = 100  # items, not counting each turn's heading and timeline
 LIVE_PAGE: Final = 4 * PAGE  # what the last page may grow to while it is watched
@@ -33,7 +31,7 @@ class Window:
 
     @classmethod
     def starting(cls, conn: Connection, tip: Tip, after: int, size: int = PAGE) -> Self:
-        beyond = _nth(conn, tip, after + 1, MAX_SEQ, size)
+        beyond = nth_item(conn, tip, after + 1, MAX_SEQ, size)
         return cls(after, None if beyond is None else _cut_before(conn, tip, beyond, after))
 
     @classmethod
@@ -61,32 +59,13 @@ def last_change(item: Item) -> int:
 
 def _back(conn: Connection, tip: Tip, seq: int, count: int) -> int:
     """Where a window begins that has `count` items up to `seq`."""
-    if (excluded := _nth(conn, tip, 0, seq, count, backwards=True)) is None:
+    if (excluded := nth_item(conn, tip, 0, seq, count, backwards=True)) is None:
         return 0
-    return _cut_before(conn, tip, _nth(conn, tip, excluded + 1, seq, 0) or seq, excluded - 1)
+    return _cut_before(conn, tip, nth_item(conn, tip, excluded + 1, seq, 0) or seq, excluded - 1)
 
 
 def _cut_before(conn: Connection, tip: Tip, seq: int, floor: int) -> int:
     """Just before an item; or before its turn's heading, if it is the first of that turn."""
     start = turn_start(conn, tip.key, turn_at(conn, tip.key, seq)) or 0
-    is_first = start > floor + 1 and _nth(conn, tip, start, seq, 0) == seq
+    is_first = start > floor + 1 and nth_item(conn, tip, start, seq, 0) == seq
     return start - 1 if is_first else seq - 1
-
-
-def _nth(
-    conn: Connection, tip: Tip, first: int, last: int, skipped: int, backwards: bool = False
-) -> int | None:
-    """The sequence number of an item in a range, counting from either end."""
-    found: list[int] = []
-    for table, is_item in (
-        (entities, entities.c.type.not_in(HIDDEN_TYPES)),
-        (events, events.c.kind.in_(ITEM_KINDS)),
-    ):
-        key = table.c.key
-        query = select(key).where(key.between(position(tip.key, first), position(tip.key, last)))
-        query = query.where(is_item).order_by(key.desc() if backwards else key).limit(skipped + 1)
-        seqs = {key & MAX_SEQ for key in conn.scalars(query)}
-        found = sorted({*found, *seqs}, reverse=backwards)[: skipped + 1]
-        if len(found) > skipped:  # so the log is read no further than this
-            first, last = (found[-1], last) if backwards else (first, found[-1])
-    return found[skipped] if len(found) > skipped else None

@@ -9,8 +9,8 @@ from alembic import op
 
 from acp_host.codec import loads
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
+from acp_host.conversation.events import MAX_SEQ
 from acp_host.store import agents, history
-from acp_host.store.tables import MAX_SEQ
 from acp_host.store.terms import searchable, terms
 
 revision = "0002"

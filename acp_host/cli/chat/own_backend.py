@@ -5,14 +5,13 @@ import shlex
 from typing import NamedTuple
 
 import click
-from sqlalchemy import Connection, select
 
 from acp_host.cli import recipes
 from acp_host.cli.recipes import Recipe
 from acp_host.locations import default_database
 from acp_host.render.wording import visible
-from acp_host.store import sessions, tables
-from acp_host.store.database import Database
+from acp_host.store import sessions
+from acp_host.store.database import Connection, Database
 from acp_host.store.errors import NoDatabaseError
 from acp_host.store.sessions import SessionInfo
 
@@ -34,8 +33,7 @@ def find(db: str | None, prefix: str | None, command: list[str]) -> Found | None
     with database, database.read() as conn:
         if (info := _named(conn, prefix) if prefix is not None else _latest(conn)) is None:
             return None
-        row = tables.sessions.c
-        imported = conn.scalar(select(row.imported).where(row.session_id == info.session_id))
+        imported = sessions.load_tip(conn, info.session_id).imported
         name = sessions.backend_name(conn, info.session_id) or ""
         recipe = recipes.load(database.name, name)
     if name == "echo":
@@ -58,5 +56,5 @@ def _named(conn: Connection, prefix: str) -> SessionInfo | None:
 def _latest(conn: Connection) -> SessionInfo | None:
     """One with no title has had no prompt, so there is nothing in it to continue."""
     here = sessions.in_directory(conn, os.getcwd())
-    page = sessions.list_page(conn, here, tables.sessions.c.title.is_not(None), limit=1)
+    page = sessions.list_page(conn, here, sessions.HAS_TITLE, limit=1)
     return next(iter(page.sessions), None)

@@ -5,12 +5,12 @@ from typing import Any, Final, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, select
 
-from acp_host.conversation.events import GENESIS, Entry, Event, extend_chain
+from acp_host.conversation.events import GENESIS, MAX_SEQ, Entry, Event, extend_chain
 from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader, shown_text
 from acp_host.store.maintenance.worker import Progress, unwatched
 from acp_host.store.statement import Statement
-from acp_host.store.tables import MAX_SEQ, events, position, turns
+from acp_host.store.tables import events, position, turns
 
 # What reading a row that was edited by hand may raise.
 UNREADABLE: Final = (ValueError, TypeError, LookupError, AttributeError, RecursionError)

@@ -13,14 +13,14 @@ from typing import Any, Final, NamedTuple
 from sqlalchemy import Connection, Row, Table, create_engine, delete, select
 
 from acp_host.codec import Json, loads
-from acp_host.conversation.events import GENESIS, extend_chain
+from acp_host.conversation.events import GENESIS, MAX_SEQ, extend_chain
 from acp_host.conversation.state import State, snapshot_fields
 from acp_host.store import history, tables
 from acp_host.store.database import Database
 from acp_host.store.log import LogReader
 from acp_host.store.maintenance.chain import UNREADABLE
 from acp_host.store.projector import Changes, Projector, summary
-from acp_host.store.tables import MAX_SEQ, entities, position, sessions
+from acp_host.store.tables import entities, position, sessions
 from acp_host.store.terms import searchable, terms
 
 _ROWS_AT_ONCE: Final = 200

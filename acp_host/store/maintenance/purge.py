@@ -13,6 +13,8 @@ from acp_host.store.maintenance.sweep import sweep
 from acp_host.store.maintenance.worker import Progress, Worker, unwatched
 from acp_host.store.tables import purges, sessions
 
+Chosen = Sequence[Row[Any]]  # each with `session_id`, `title` and `head`
+
 
 def choose(
     conn: Connection,
@@ -20,7 +22,7 @@ def choose(
     session_ids: Sequence[str] | None = None,
     only_deleted: bool = False,
     inactive_since: datetime | None = None,
-) -> Sequence[Row[Any]]:
+) -> Chosen:
     """The sessions that meet every condition given, for someone to confirm."""
     query = select(*sessions.c["key", "session_id", "title", "head", "chain"])
     if session_ids is not None:
@@ -35,7 +37,7 @@ def choose(
     return conn.execute(query.order_by(sessions.c.key)).all()
 
 
-def surviving_forks(conn: Connection, chosen: Sequence[Row[Any]]) -> list[str]:
+def surviving_forks(conn: Connection, chosen: Chosen) -> list[str]:
     """The forks of these sessions, which have their own copy of what was said."""
     doomed = {row.session_id for row in chosen}
     forks = select(sessions.c.session_id, sessions.c.forked_from).order_by(sessions.c.key)
@@ -49,7 +51,7 @@ def surviving_forks(conn: Connection, chosen: Sequence[Row[Any]]) -> list[str]:
 
 def purge(
     database: Database,
-    chosen: Sequence[Row[Any]],
+    chosen: Chosen,
     actor: str,
     progress: Progress = unwatched,
     *,

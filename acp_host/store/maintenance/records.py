@@ -12,11 +12,10 @@ from functools import lru_cache
 from typing import IO, Any, Final, NamedTuple
 
 from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_within, loads
-from acp_host.conversation.events import UNKNOWN_TIME, Event, rfc3339, to_datetime
+from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, Event, rfc3339, to_datetime
 from acp_host.conversation.fold import checked_id
 from acp_host.store.errors import StoreError
 from acp_host.store.maintenance.worker import Progress, unwatched
-from acp_host.store.tables import MAX_SEQ
 
 FORMAT: Final = 1
 MAX_LINE: Final = 256 * 1024 * 1024

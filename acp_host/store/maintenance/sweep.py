@@ -6,11 +6,12 @@ from typing import Final
 
 from sqlalchemy import ColumnClause, Connection, TableClause, column, delete, select, table, update
 
+from acp_host.conversation.events import MAX_SEQ
 from acp_host.store import tables
 from acp_host.store.database import Reindex, execute
 from acp_host.store.errors import StoreError
 from acp_host.store.maintenance.worker import Progress, Worker, unwatched
-from acp_host.store.tables import MAX_SEQ, detached, entities, events, position
+from acp_host.store.tables import detached, entities, events, position
 
 READER_PATIENCE: Final = 30.0
 _ROWS_AT_ONCE: Final = 500

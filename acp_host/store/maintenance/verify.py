@@ -9,14 +9,14 @@ from typing import Any, Final
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
-from acp_host.conversation.events import rfc3339
+from acp_host.conversation.events import MAX_SEQ, rfc3339
 from acp_host.store.database import Database, Reindex
 from acp_host.store.errors import ConflictError
 from acp_host.store.maintenance.chain import UNREADABLE, Anchor, Problem, check_log
 from acp_host.store.maintenance.projections import Mismatch, mismatches, scratch_database
 from acp_host.store.maintenance.records import Head, Lines
 from acp_host.store.maintenance.worker import Progress, Worker, session_row, unwatched
-from acp_host.store.tables import MAX_SEQ, detached, events, position, purges, sessions
+from acp_host.store.tables import detached, events, position, purges, sessions
 
 Heads = dict[str, list[Anchor]]
 

@@ -8,8 +8,8 @@ from typing import Any, Final
 
 from sqlalchemy import Connection, and_, exists, func, or_, select, true, union
 
-from acp_host.codec import well_formed
-from acp_host.conversation.events import UNKNOWN_TIME, Entry
+from acp_host.codec import storable, well_formed
+from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, Entry
 from acp_host.conversation.fold import Entity, key_of
 from acp_host.store.database import Database
 from acp_host.store.log import LogReader
@@ -17,7 +17,7 @@ from acp_host.store.queries import transcript
 from acp_host.store.queries.search import Condition, Hit, milliseconds, search
 from acp_host.store.queries.transcript import Ask, Item, TurnEnd, TurnInfo, TurnStart
 from acp_host.store.sessions import Archived, SessionInfo, in_directories, list_page
-from acp_host.store.tables import MAX_SEQ, entities, permissions, sessions, storable, turns
+from acp_host.store.tables import entities, permissions, sessions, turns
 
 _PAGE: Final = 500
 

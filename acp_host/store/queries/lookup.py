@@ -4,10 +4,10 @@ from typing import Final
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from acp_host.codec import well_formed
+from acp_host.codec import storable, well_formed
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.sessions import id_begins_with, id_spellings
-from acp_host.store.tables import sessions, storable
+from acp_host.store.tables import sessions
 
 _SHOWN: Final = 5
 

@@ -9,12 +9,12 @@ from typing import Any, Final
 
 from sqlalchemy import CTE, ColumnElement, Connection, Row, Select, func, literal_column, select
 
-from acp_host.codec import well_formed
-from acp_host.conversation.events import MESSAGE_TYPES, UNKNOWN_TIME, known_time
+from acp_host.codec import storable, well_formed
+from acp_host.conversation.events import MAX_SEQ, MESSAGE_TYPES, UNKNOWN_TIME, known_time
 from acp_host.store import history
 from acp_host.store.database import Database
 from acp_host.store.queries.search_words import Query, Span
-from acp_host.store.tables import IS_OPEN, MAX_SEQ, entities, position, sessions, storable
+from acp_host.store.tables import IS_OPEN, entities, position, sessions
 from acp_host.store.terms import searchable
 
 Condition = ColumnElement[bool]

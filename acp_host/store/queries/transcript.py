@@ -9,11 +9,11 @@ from sqlalchemy import Connection, bindparam, select
 
 from acp_host.codec import Json
 from acp_host.conversation import asks
-from acp_host.conversation.events import UNKNOWN_TIME, Event, Fact, expand, objects
+from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, Event, Fact, expand, objects
 from acp_host.conversation.fold import Entity, fold
 from acp_host.store import history
 from acp_host.store.log import LogReader
-from acp_host.store.tables import MAX_SEQ, events, position, turns
+from acp_host.store.tables import events, position, turns
 
 HIDDEN_TYPES: Final = ("note", "cursor")
 _PAGE: Final = 200
@@ -31,6 +31,13 @@ _ACTS: Final = {
 _PLAN_KINDS: Final = ("plan_update", "plan_removed")
 # The events that are items in their own right, in a walk with `plan_history`.
 ITEM_KINDS: Final = (Fact.ASKED, *_ACTS, *_PLAN_KINDS)
+_EARLIER_COST = (
+    select(turns.c.total_cost, turns.c.currency)
+    .where(turns.c.session == bindparam("session"), turns.c.turn < bindparam("turn"))
+    .where(turns.c.total_cost.is_not(None))
+    .order_by(turns.c.turn.desc())
+    .limit(1)
+)
 _OF_KIND = (
     select(events.c.key)
     .where(events.c.key.between(bindparam("first"), bindparam("last")))
@@ -194,6 +201,15 @@ def turn_infos(conn: Connection, session: int, seq: int, first: int = 1) -> Iter
             ended_later = info.last_seq is not None and info.last_seq > seq
             yield TurnInfo(*row[:5]) if ended_later else info
         first = rows[-1].turn + 1
+
+
+def turn_cost(conn: Connection, session: int, turn: TurnInfo) -> float | None:
+    """Agents report a running total, which starts again when they do."""
+    if (total := turn.total_cost) is None:
+        return None
+    earlier = conn.execute(_EARLIER_COST, {"session": session, "turn": turn.turn}).first()
+    goes_on = earlier and earlier.currency == turn.currency and earlier.total_cost <= total
+    return total - (earlier.total_cost if earlier and goes_on else 0)
 
 
 def turn_start(conn: Connection, session: int, turn: int) -> int | None:
