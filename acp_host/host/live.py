@@ -289,6 +289,9 @@ class LiveSession:
                 self._errands.update(seen.errands)
         elif seen.epoch == runner.journal.tip.epoch and not self._retiring:
             runner.take_commands(seen.commands)
+            if not runner.journal.failure:
+                # Only now, as a client may have attached elsewhere since the last look.
+                runner.questions.dismiss_passed([self.presence, *self.others.values()])
             runner.attend()
         if seen.replies:  # their effects come first, even if this process has just written them
             await self._follow(seen.head)

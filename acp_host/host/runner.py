@@ -318,11 +318,10 @@ class Runner:
         self._host.cluster.wake(self.live)
 
     def attend(self) -> None:
-        """Look at who is there to answer questions, and for how long nobody has been."""
+        """Stop the work once no client has been there for too long."""
         if self.journal.failure or self._stopped:
             return
         audiences = [self.live.presence, *self.live.others.values()]
-        self.questions.dismiss_passed(audiences)
         if any(audience.clients for audience in audiences) or not self.live.state.busy:
             self._alone_since = None
         elif self._alone_since is None:

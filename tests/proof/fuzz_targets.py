@@ -98,7 +98,7 @@ class Targets:
             return  # refused as a frame
         with contextlib.suppress(RpcError):
             version = negotiate(params, 2)
-            Client.read(version, *requests.introduction(params, version)).as_params(1)
+            Client.read(version, *requests.introduction(params, version), params).as_params(1)
         for name in ("Prompt", "ListSessions", "SetConfigOption", "SetTitle", "ForkSession"):
             try:
                 request = getattr(requests, name).read(params)

@@ -5,12 +5,13 @@ from typing import Final, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
+from acp_host.codec import storable
 from acp_host.conversation.events import FINAL_STATUSES, MAX_SEQ
 from acp_host.conversation.fold import Key
 from acp_host.store.append import Tip
 from acp_host.store.queries.transcript import HIDDEN_TYPES, ITEM_KINDS
 from acp_host.store.statement import Statement
-from acp_host.store.tables import entities, events, position, sessions, storable, turns
+from acp_host.store.tables import entities, events, position, sessions, turns
 
 _PAGE: Final = 5000
 _TIMES = Statement(
