@@ -116,12 +116,17 @@ def import_(file: IO[str] | None, db: str | None, agent_command: tuple[str, ...]
 
 def _import_agent(command: tuple[str, ...], db: str | None, results: Counter[str]) -> None:
     import asyncio
+    import logging
 
     from acp_host.host.agent_import import importer
-    from acp_host.protocol.errors import RpcError
+    from acp_host.protocol.errors import AUTH_REQUIRED, RpcError
+    from acp_host.tasks import logger
+
+    host = make_host(db, None, command)
+    logger.setLevel(logging.ERROR)  # the agent's chatter would bury the report
 
     async def take_all() -> None:
-        async with importer(make_host(db, None, command)) as agent:
+        async with importer(host) as agent:
             rows = await agent.rows()
             if not rows:
                 click.echo("The agent lists no sessions.")
@@ -135,7 +140,8 @@ def _import_agent(command: tuple[str, ...], db: str | None, results: Counter[str
     try:
         asyncio.run(take_all())
     except RpcError as error:
-        raise click.ClickException(visible(error.message)) from None
+        advice = ". Log in with the agent itself first" * (error.code == AUTH_REQUIRED)
+        raise click.ClickException(visible(error.message + advice)) from None
 
 
 def _import_file(file: IO[str], db: str | None, results: Counter[str]) -> None:

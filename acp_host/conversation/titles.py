@@ -12,10 +12,10 @@ _OPENING_TAG: Final = re.compile(r"\s*<([A-Za-z][\w:-]{0,80})(?:\s[^<>]{0,1000})
 
 def title_of(blocks: list[Json]) -> str:
     texts = [text_of([block]) for block in blocks]
-    return _shortened(list(map(_typed, texts))) or _shortened(texts)
+    return _shortened(list(map(without_context, texts))) or _shortened(texts)
 
 
-def _typed(text: str) -> str:
+def without_context(text: str) -> str:
     """Editors put context before the user's words, in elements such as <open_files>."""
     start = 0
     while (tag := _OPENING_TAG.match(text, start)) and (

@@ -20,10 +20,15 @@ from acp_host.store.errors import UnknownSessionError
 _INTRODUCTION: Final = {
     "protocolVersion": 1,
     "clientInfo": {"name": "acp-host import", "version": __version__},
-    "clientCapabilities": {"_meta": {"terminal_output": True}},
+    "clientCapabilities": {
+        "session": {"configOptions": {"boolean": {}}},
+        "_meta": {"terminal_output": True},
+    },
 }
 
-Result = Literal["adopted", "extended", "unchanged", "left deleted", "left in use", "failed"]
+Result = Literal[
+    "adopted", "extended", "unchanged", "left deleted", "left in use", "left handed over", "failed"
+]
 
 
 class Outcome(NamedTuple):
@@ -71,11 +76,9 @@ class Importer:
             before = live.state.turns
             if before and 0 < active_at(row) <= live.state.updated_at:
                 return "unchanged"
-            if (
-                live.is_open
-                or await live.is_open_elsewhere()
-                or not await belonging.belongs(live, peer.backend_names)
-            ):
+            if not await belonging.belongs(live, peer.backend_names):
+                return "left handed over"
+            if live.is_open or await live.is_open_elsewhere():
                 return "left in use"
             with adoption.stand_in(self._connection, live) as attachment:
                 await attachment.submit("catch_up", wait=False)

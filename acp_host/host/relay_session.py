@@ -97,7 +97,7 @@ class RelaySession(Session):
 
     def outdated(self, origin: "Attachment | None") -> bool:
         """Each client has its own agent process, which has that client's login and providers."""
-        if origin and self.peer and origin.peer is not self.peer and not self._runner.background:
+        if origin and self.peer and origin.peer is not self.peer:
             if origin.peer.standing and origin.peer.standing != self.peer.standing:
                 return True
             if self.purpose == "other" and not self.prompted:  # the other client only looked

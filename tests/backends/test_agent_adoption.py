@@ -273,9 +273,12 @@ def test_a_remote_user_gets_none_of_the_agents_sessions(puppet, serve):
     server = serve(puppet.db, "--root", "/", "--", *puppet.command, backend=None)
     for role in ("user", "admin"):
         client = server.join(2, role, role=role)
-        assert ids(client) == [] and client.start_load(old).error()["code"] == -32002
+        assert old not in ids(client) and client.start_load(old).error()["code"] == -32002
         client.request("session/delete", {"sessionId": old})
+        news = ("send", {"method": "auth/status_update", "params": {"state": "authenticated"}})
+        client.prompt(client.new_session(), news)
+        assert len(client.received("auth/status_update")) == (role == "admin")
         assert "providers" not in client.agent["capabilities"]
         assert client.refused("providers/list") == -32601
         assert client.refused("session/new", client.setup_params(cwd="D:\\work")) == -32602
-    assert not puppet.heard("session/list") and not puppet.heard("session/delete")
+    assert not puppet.heard("session/delete")

@@ -150,3 +150,16 @@ def test_a_prompt_goes_to_its_senders_provider(puppet, shared_host, first):
         sender.request("providers/set", {"providerId": "main"})
     sender.load(session)
     assert sender.prompt(session, ("pid",)) == sender.prompt(sender.new_session(), ("pid",))
+
+
+def test_import_leaves_a_session_that_was_handed_over(puppet, other, cli):
+    puppet.set(can=["list"])
+    session = held_session(first := puppet.host())
+    second = other.host()
+    second.load(session)
+    second.prompt(session, "over here")
+    for client in (first, second):
+        client.kill()
+    puppet.has(puppet.heard("session/prompt")[0]["sessionId"], "outside")
+    report = cli("import", "--db", puppet.db, "--", *puppet.command).stdout
+    assert report == "1 session left handed over\n"

@@ -218,3 +218,34 @@ def test_a_renamed_call_is_cancelled_by_the_agents_own_id(puppet):
     client.prompt(session, call)
     client.request("tool_call/cancel", {"sessionId": session, "toolCallId": "call~2"})
     assert puppet.heard("tool_call/cancel")[0]["toolCallId"] == "call"
+
+
+def test_a_session_that_the_agent_refuses_but_still_has_is_not_begun_again(puppet):
+    puppet.set(can=["list"], refuses=["session/load"])
+    client, session = after_a_kill(puppet, ["private"])
+    message = client.start_prompt(session, "next").outcome()["error"]["message"]
+    assert message.startswith("I refuse") and "fork" in message
+    assert len(puppet.heard("session/new")) == len(puppet.heard("session/prompt")) == 1
+    client.prompt(client.request("session/fork", client.setup_params(session))["sessionId"], "on")
+    assert "User: private" in puppet.handed_over
+
+
+def test_a_switch_keeps_its_position_however_the_agent_spells_it(puppet):
+    switch = {"id": "fast", "name": "Fast", "type": "boolean", "currentValue": True}
+    puppet.set(restore="none", opened={"configOptions": [switch]})
+    client, session = after_a_kill(puppet, ["one"])
+    choices = [{"value": value, "name": value} for value in ("on", "off")]
+    off = switch | {"type": "select", "currentValue": "off", "options": choices}
+    results = {"session/set_config_option": {}}
+    puppet.set(restore="none", opened={"configOptions": [off]}, results=results)
+    client = puppet.host(1)
+    client.load(session)
+    assert "no longer takes" not in client.prompt(session, "two")
+    assert puppet.heard("session/set_config_option")[0]["value"] == "on"
+
+
+def test_a_subagent_that_is_reported_again_after_a_restart_is_the_same(puppet):
+    report = emit("subagent_update", sessionId="a-long-id-of-a-subagent", title="Helper")
+    client, session = after_a_kill(puppet, [report])
+    client.prompt(session, report)
+    assert len(client.load(session).of("subagent")) == 1

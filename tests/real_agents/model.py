@@ -116,6 +116,12 @@ def unique(prefix):
 
 
 class Provider(BaseHTTPRequestHandler):
+    def do_GET(self):
+        """The list of models, by which an agent checks a gateway."""
+        self.send_response(200 if self.path.startswith("/gateway/models") else 404)
+        self.end_headers()
+        self.wfile.write(b'{"data": [{"id": "gpt-5.5"}]}')
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if not request.get("stream"):

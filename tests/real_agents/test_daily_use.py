@@ -112,3 +112,19 @@ def test_what_follows_a_background_task_survives_the_editor(editor, sandbox, ver
     assert Path(hosted.cwd, "woken.txt").exists()
     ended = "SELECT turn, actor IS NULL, stop_reason FROM acp_turns WHERE ended_at IS NOT NULL"
     assert eventually(lambda: sql(sandbox.db, ended)[1:]) == [(2, 1, "end_turn")]
+
+
+def test_a_thread_is_not_sent_to_the_default_provider_when_its_own_is_missing(editor, sandbox):
+    gateway = {"providerId": "openai", "apiType": "openai", "baseUrl": f"{sandbox.url}/gateway"}
+    hosted = editor("codex")
+    hosted.request("providers/set", gateway)
+    hosted.do(session := hosted.begin(), "private")
+    hosted.quit()
+    sandbox.cli("stop")
+    hosted = editor("codex")
+    hosted.load(session)
+    assert "not configured" in hosted.do(session, "second")["error"]["message"]
+    assert "#second" not in heard(sandbox)
+    hosted.request("providers/set", gateway)
+    assert hosted.do(session, "third")["stopReason"] == "end_turn"
+    assert sandbox.last_request["path"].startswith("/gateway") and "#private" in heard(sandbox)

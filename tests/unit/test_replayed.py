@@ -4,6 +4,7 @@ import pytest
 
 from acp_host.backends.agent.replayed import Replay
 from acp_host.conversation.events import text_of
+from tests.support.updates import state, user
 
 KNOWN, OTHER = "a-message-id-in-the-log", "a-message-id-of-its-own"
 
@@ -29,7 +30,10 @@ def unlogged(replayed, logged):
         ([('<history/> say \\"hi\\" @file', "A")], [('say "hi"', "")], []),
         ([("Review the changes", "Fine.")], [("/review", "Fine.")], []),
         ([("new", "B")], [("/compact", "")], ["new"]),
-        ([("A summary", ""), ("one", "A")], [("one", "A")], []),
+        ([("This session is being continued from a", ""), ("one", "A")], [("one", "A")], []),
+        ([("one", ""), ("[Request interrupted by user]", "No.", OTHER)], [("one", "")], []),
+        ([("one", "A"), ("<task-ended>1</task-ended>", "")], [("one", "A")], []),
+        ([("one", "A"), ("never answered", "")], [("one", "A")], ["never answered"]),
         ([("A summary", "More", KNOWN)], [("one", "A")], []),
         ([("two", "B", KNOWN), ("go", "C", OTHER)], [("go", "A"), ("two", "B")], ["go"]),
         ([("one", "A", OTHER)], [("one", "A")], []),
@@ -38,3 +42,13 @@ def unlogged(replayed, logged):
 )
 def test_turns_are_matched_by_id_prompt_or_answer(replayed, logged, expected):
     assert unlogged(replayed, logged) == expected
+
+
+def test_late_news_of_a_logged_subagent_is_no_part_of_a_new_turn():
+    replay = Replay()
+    replay.add({"update": user("outside", "u")}, False)
+    for subagent in (KNOWN, OTHER):
+        replay.add({"update": {"sessionUpdate": "subagent_update", "sessionId": subagent}}, False)
+        replay.add({"sessionId": subagent, "update": state("idle")}, True)
+    (turn,) = replay.unlogged([], {KNOWN})
+    assert KNOWN not in str(turn.notifications) and len(turn.notifications) == 3

@@ -9,6 +9,8 @@ from typing import Final
 from acp_host.codec import Json
 from acp_host.conversation.events import objects
 
+UNIQUE_ID: Final = 16  # characters; a shorter one may come from a counter
+
 _KINDS: Final = {
     "messageId": "message",
     "senderMessageId": "message",
@@ -38,7 +40,9 @@ class Ids:
         known = self._logged[kind]
         if given not in known:
             chosen = given
-            while chosen in self._taken:
+            # A reopened session goes on reporting its subagents, by the IDs that they had.
+            is_same = kind == "session" and len(given) >= UNIQUE_ID
+            while chosen in self._taken and not is_same:
                 number = self._next_suffix[given] = self._next_suffix.get(given, 1) + 1
                 chosen = f"{given}~{number}"
             known[given] = chosen

@@ -164,8 +164,11 @@ class Instance:
             if len(self._early) < _MAX_EARLY:
                 self._early.append((method, params))
         elif self.peer and method != "session/update":
+            caller = self.peer.caller
             allowed = session_id is None and method.startswith(_FOR_REMOTE_CLIENTS)
-            if allowed or self.peer.caller.local:
+            if "auth/" in method:  # the agent's account is the operator's
+                allowed &= caller.role == "admin"
+            if allowed or caller.local:
                 self.peer.notify(method, params)
         return None
 

@@ -14,6 +14,7 @@ from acp_host.backends.agent.replayed import Replay, ReplayedTurn
 from acp_host.backends.agent.transcriber import with_envelope
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
+from acp_host.conversation.events import member
 from acp_host.conversation.fold import checked_id
 from acp_host.conversation.titles import title_of
 from acp_host.host.agent_sessions import active_at, every_page
@@ -97,10 +98,7 @@ class Opener:
             return row
         if relay.instance.agent.can("list"):
             with suppress(RpcError, TimeoutError):
-                async with asyncio.timeout(_LIST_TIMEOUT):
-                    request = partial(relay.link.request, "session/list")
-                    rows = await every_page(request, {"cwd": self._session.cwd})
-                    return rows.get(relay.agent_id, {})
+                return await self._find(relay, {"cwd": self._session.cwd})
         return {}
 
     async def set_option(self, relay: Relay, params: Json, timeout: float | None = None) -> Json:
@@ -140,6 +138,14 @@ class Opener:
         except RpcError as error:
             if error.code == errors.AUTH_REQUIRED or not may_create:
                 raise
+            if (
+                note
+                and note.turns
+                and note.session == session.id
+                and await self._still_has(relay, error)
+            ):
+                why = f"{error.message} (To go on from the log instead, fork this session.)"
+                raise RpcError(error.code, why, error.data) from None
             cause = error.message.partition("\n")[0][:200]
             self.why_unknown = f"The agent could not restore this session ({cause})"
             relay = await self._rejoin(relay, peer)
@@ -147,9 +153,32 @@ class Opener:
             if not may_create:
                 raise RpcError(errors.NOT_FOUND, self.why_unknown)
             await self._create(relay, "session/new", {})
-        await self._choose_again(relay)
+        if self._purpose != "catch_up":  # which only reads
+            await self._choose_again(relay)
         if self._note(relay) != note:
             await self.remember(relay)
+
+    async def _still_has(self, relay: Relay, error: RpcError) -> bool:
+        """Whether the agent refused a session that it has, as when another program is using it.
+
+        Starting afresh would then split the thread, or send its history to another provider.
+        """
+        agent = relay.instance.agent
+        if error.code == errors.INVALID_REQUEST and member(error.data, "reason"):
+            return True  # Codex's way, and it does not list a thread whose provider is missing
+        if error.code == errors.NOT_FOUND or not (relay.link.alive and agent.can("list")):
+            return False
+        try:
+            return bool(
+                await self._find(relay, {"cwd": self._session.cwd}) or await self._find(relay, {})
+            )
+        except (RpcError, TimeoutError):
+            return True
+
+    async def _find(self, relay: Relay, params: Json) -> Json:
+        async with asyncio.timeout(_LIST_TIMEOUT):
+            rows = await every_page(partial(relay.link.request, "session/list"), params)
+        return rows.get(relay.agent_id, {})
 
     async def _join(self, peer: Peer | None) -> Relay:
         instance = self._instance_for(peer)
@@ -291,7 +320,7 @@ class Opener:
         models = [o["configId"] for o in options.current if o.get("category") == "model"]
         # The model first, as the other options can depend on it.
         for config_id in sorted(chosen, key=lambda each: each not in models):
-            value = chosen[config_id]
+            value = options.spelled(config_id, chosen[config_id])
             if options.value(config_id) != value and options.takes(config_id, value):
                 try:
                     choice = {"configId": config_id, "value": value}
@@ -302,7 +331,7 @@ class Opener:
                     if not relay.link.alive or error.code == errors.AUTH_REQUIRED:
                         raise
         for config_id, value in chosen.items():
-            if (now := options.value(config_id)) not in (None, value):
+            if (now := options.value(config_id)) not in (None, options.spelled(config_id, value)):
                 text = f"The agent no longer takes {value} as its {config_id}, and uses {now}."
                 await self._session.tell(text)
         relay.restoring = False

@@ -8,6 +8,7 @@ from acp_host.conversation.events import objects
 from acp_host.protocol import from_v1
 
 _MODEL: Final = "model"
+_SWITCH: Final = ((True, "on", "true"), (False, "off", "false"))
 
 
 class Options:
@@ -53,6 +54,11 @@ class Options:
 
     def value(self, config_id: str) -> Any:
         return self._find(config_id).get("currentValue")
+
+    def spelled(self, config_id: str, value: Any) -> Any:
+        """For a client that has no boolean options, agents offer a choice of "on" and "off"."""
+        same = next((each for each in _SWITCH if value in each), ())
+        return next((each for each in (value, *same) if self.takes(config_id, each)), value)
 
     def takes(self, config_id: str, value: Any) -> bool:
         return accepts(self._find(config_id), value)

@@ -4,12 +4,15 @@ import re
 from collections.abc import Iterable
 from typing import Final
 
+from acp_host.backends.agent.ids import UNIQUE_ID
 from acp_host.codec import Json
 from acp_host.conversation.events import member, objects, text_of
+from acp_host.conversation.titles import without_context
 
 FROM_USER: Final = ("user_message", "user_message_chunk")
 _NOT_A_LETTER: Final = re.compile(r"\W+")
-_UNIQUE_ID: Final = 16  # characters; a shorter one may come from a counter
+# Claude replays these as the user's words: the mark of a cancel, and a compaction's summary.
+_CLAUDES_OWN: Final = ("[Request interrupted by user", "This session is being continued from a")
 
 
 def blocks_of(message: Json) -> list[Json]:
@@ -51,14 +54,13 @@ class Replay:
             if update["sessionUpdate"].startswith("agent_message"):
                 last.answer += blocks_of(update)
             for name, ids in (("messageId", last.message_ids), ("toolCallId", last.call_ids)):
-                if isinstance(given := member(update, name), str) and len(given) >= _UNIQUE_ID:
+                if isinstance(given := member(update, name), str) and len(given) >= UNIQUE_ID:
                     ids.add(given)
 
     def unlogged(self, exchanges: Iterable[tuple[str, str]], ids: set[str]) -> list[ReplayedTurn]:
         """The turns that have none of the log's IDs, and match none of its prompts and answers.
 
         An agent's copy of a prompt may have more in it: attached files, or handed-over history.
-        One with no answer is the agent's own doing, such as a compaction's summary.
         """
         unmatched = [(_letters(prompt), _letters(answer)) for prompt, answer in exchanges]
 
@@ -79,7 +81,20 @@ class Replay:
             answer = _letters(text_of(turn.answer))
             if not take(each for each in unmatched if answer and each[1] == answer):
                 new.add(turn)
-        return [turn for turn in self.turns if turn in new and turn.prompt and turn.answered]
+        for turn in new:  # a replay may end with the states of earlier turns' subagents
+            turn.notifications = [p for p in turn.notifications if not _is_of_subagent(p, ids)]
+        return [turn for turn in self.turns if turn in new and _is_the_users(turn.prompt)]
+
+
+def _is_of_subagent(params: Json, ids: set[str]) -> bool:
+    about = params["update"] if params["update"]["sessionUpdate"] == "subagent_update" else params
+    return len(named := str(about.get("sessionId"))) >= UNIQUE_ID and named in ids
+
+
+def _is_the_users(prompt: list[Json]) -> bool:
+    typed = without_context(text_of(prompt))
+    has_more = any(block.get("type") != "text" for block in prompt)
+    return has_more or bool(typed and not typed.startswith(_CLAUDES_OWN))
 
 
 def _letters(text: str) -> str:
