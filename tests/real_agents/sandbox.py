@@ -116,7 +116,6 @@ model_providers.local = {{ name = "local", base_url = "{url}/v1", env_key = "LOC
         "ANTHROPIC_AUTH_TOKEN": "not-a-key",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "LOCAL_KEY": "not-a-key",
-        "MODEL_PROVIDER": "local",
         "INITIAL_AGENT_MODE": "read-only",
         "NO_BROWSER": "1",
         "OPENCODE_CONFIG_CONTENT": json.dumps(opencode),
