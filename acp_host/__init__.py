@@ -7,13 +7,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from acp_host.conversation.events import Event
     from acp_host.conversation.fold import Entity
-    from acp_host.host.backend import Backend
-    from acp_host.host.caller import Caller
+    from acp_host.host.api.backend import Backend
+    from acp_host.host.api.caller import Caller
+    from acp_host.host.api.output import ToolCall
+    from acp_host.host.api.peer import Peer
+    from acp_host.host.api.turn import Session, Turn
     from acp_host.host.host import Host
-    from acp_host.host.output import ToolCall
-    from acp_host.host.peer import Peer
-    from acp_host.host.session import Session
-    from acp_host.host.turn import Turn
     from acp_host.protocol.capabilities import Capabilities
     from acp_host.protocol.errors import RpcError
     from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
@@ -45,13 +44,12 @@ __all__ = [
 _HOMES = {
     "conversation.events": ["Event"],
     "conversation.fold": ["Entity"],
-    "host.backend": ["Backend"],
-    "host.caller": ["Caller"],
+    "host.api.backend": ["Backend"],
+    "host.api.caller": ["Caller"],
+    "host.api.output": ["ToolCall"],
+    "host.api.peer": ["Peer"],
+    "host.api.turn": ["Session", "Turn"],
     "host.host": ["Host"],
-    "host.peer": ["Peer"],
-    "host.output": ["ToolCall"],
-    "host.session": ["Session"],
-    "host.turn": ["Turn"],
     "protocol.capabilities": ["Capabilities"],
     "protocol.errors": ["RpcError"],
     "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],

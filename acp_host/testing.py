@@ -13,8 +13,9 @@ from acp_host.codec import Json, dumps
 from acp_host.conversation import asks
 from acp_host.conversation.events import Event, text_block
 from acp_host.conversation.fold import Entity, fold
-from acp_host.host.backend import Backend, Reply
-from acp_host.host.connection import Connection
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.turn import Reply
+from acp_host.host.client.connection import Connection
 from acp_host.host.host import Host
 from acp_host.protocol import jsonrpc
 from acp_host.protocol.errors import RpcError

@@ -5,8 +5,8 @@ from typing import Final
 
 import anyio
 
-from acp_host.host.backend import Backend
-from acp_host.host.turn import Turn
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.turn import Turn
 
 _INTRODUCTION: Final = (
     "I am acp-host's echo backend. I have no model: I repeat what you say. "

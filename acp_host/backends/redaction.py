@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from acp_host.codec import Json
 from acp_host.conversation.events import objects
-from acp_host.host.relay_session import MASK, SECRET_NAME
+from acp_host.host.api.relay_session import MASK, SECRET_NAME
 
 _PUBLIC_NAME: Final = re.compile("USER|LOGNAME|HOSTNAME|LANG|LANGUAGE|LC_.*|.*TERM|.*PATH")
 _IN_URL: Final = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]+=([^&#\s]{8,})")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Final
 
-from acp_host.host.backend import Backend, Reply
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.turn import Reply
 
 ENTRY_POINTS: Final = "acp_host.backends"
 

@@ -68,8 +68,8 @@ def make_host(
 
     from acp_host.backends.spec import SpecError, load_backend
     from acp_host.cli import recipes
+    from acp_host.host.api.validation import DeclarationError
     from acp_host.host.host import Host
-    from acp_host.host.mistakes import DeclarationError
     from acp_host.transports import stdio
 
     if backend and agent_command:

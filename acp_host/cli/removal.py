@@ -36,7 +36,7 @@ def restore(session: str, db: str | None) -> None:
 def _set_deleted(db: str | None, prefix: str, deleted: bool) -> None:
     import asyncio
 
-    from acp_host.host.caller import Caller
+    from acp_host.host.api.caller import Caller
     from acp_host.store.queries.lookup import resolve
     from acp_host.store.sessions import load_tip
     from acp_host.store.store import Store
@@ -78,7 +78,7 @@ def purge(
 
     With both --all-deleted and --older-than, a session must meet both.
     """
-    from acp_host.host.caller import Caller
+    from acp_host.host.api.caller import Caller
     from acp_host.store.maintenance import purge as purging
     from acp_host.store.queries.lookup import resolve
 

@@ -6,10 +6,11 @@ from typing import Final, Literal, NamedTuple
 
 from acp_host._version import __version__
 from acp_host.codec import Json
-from acp_host.host import adoption, belonging
-from acp_host.host.agent_sessions import active_at, alias
-from acp_host.host.connection import Connection
+from acp_host.host.client import adoption
+from acp_host.host.client.agent_sessions import active_at, alias
+from acp_host.host.client.connection import Connection
 from acp_host.host.host import Host
+from acp_host.host.session import belonging
 from acp_host.protocol.errors import METHOD_NOT_FOUND, RpcError
 from acp_host.protocol.jsonrpc import Request
 from acp_host.protocol.requests import NewSession

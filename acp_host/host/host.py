@@ -10,13 +10,14 @@ import anyio
 
 from acp_host.codec import Json
 from acp_host.conversation.state import State
-from acp_host.host.backend import Backend, FunctionBackend, Reply
-from acp_host.host.caller import Caller
-from acp_host.host.cluster import Cluster
-from acp_host.host.connection import Connection
-from acp_host.host.live import LiveSession
-from acp_host.host.mistakes import check_declarations
-from acp_host.host.peer import Send
+from acp_host.host.api.backend import Backend, FunctionBackend
+from acp_host.host.api.caller import Caller
+from acp_host.host.api.peer import Send
+from acp_host.host.api.turn import Reply
+from acp_host.host.api.validation import check_declarations
+from acp_host.host.client.connection import Connection
+from acp_host.host.cluster.membership import Cluster
+from acp_host.host.session.hosted import LiveSession
 from acp_host.protocol.capabilities import LATEST_VERSION
 from acp_host.protocol.jsonrpc import LineDecoder
 from acp_host.store.database import Location

@@ -173,7 +173,7 @@ class _Server:
     async def _serve_editor(
         self, variables: bytes, frames: AsyncIterator[bytes], sink: stdio.Sink
     ) -> None:
-        from acp_host.host.caller import Caller
+        from acp_host.host.api.caller import Caller
 
         pairs = (variable.partition("=") for variable in os.fsdecode(variables).split("\0"))
         caller = Caller.this_user({name: value for name, _, value in pairs if name})

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
 from acp_host.host.host import Host
 from acp_host.locations import default_database
 from acp_host.store import tokens

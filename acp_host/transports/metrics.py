@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from acp_host.host.host import Host
-from acp_host.host.runner import Runner
+from acp_host.host.session.runner import Runner
 
 
 class Metrics(Collector):

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from acp_host.host.connection import Connection
+from acp_host.host.client.connection import Connection
 from acp_host.protocol import jsonrpc
 from acp_host.protocol.jsonrpc import Malformed, Message
 from acp_host.tasks import Signal, first_of

@@ -7,7 +7,7 @@ from typing import Final
 import anyio
 from starlette.types import Receive, Scope, Send
 
-from acp_host.host.connection import Connection
+from acp_host.host.client.connection import Connection
 from acp_host.protocol import jsonrpc
 from acp_host.tasks import first_of
 from acp_host.transports.guard import Guard, Visitor

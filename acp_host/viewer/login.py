@@ -10,7 +10,7 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import Response
 
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
 from acp_host.transports.guard import Authenticate, bearer_token
 
 _TICKETS_PER_TOKEN: Final = 32

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from acp_host.codec import storable
 from acp_host.conversation.events import MAX_SEQ
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
 from acp_host.store.append import Tip
 from acp_host.store.database import Connection, Database
 from acp_host.store.errors import UnknownSessionError

@@ -16,7 +16,7 @@ from acp_host.codec import dumps, dumps_text, loads
 from acp_host.conversation.events import GENESIS, Event, extend_chain, to_datetime, wrap
 from acp_host.conversation.fold import fold, is_id
 from acp_host.conversation.state import State
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
 from acp_host.protocol import jsonrpc, requests, to_v1
 from acp_host.protocol.capabilities import Client, negotiate
 from acp_host.protocol.dialect import Dialect

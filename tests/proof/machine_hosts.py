@@ -6,7 +6,7 @@ import queue
 import threading
 
 from acp_host import Host
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
 from acp_host.store.errors import StoreError
 from tests.support.waiting import PATIENCE, eventually
 

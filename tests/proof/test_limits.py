@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from acp_host.codec import dumps, holds_more_values
-from acp_host.host.commands import MAX_HELD, MAX_HELD_BYTES
+from acp_host.host.session.commands import MAX_HELD, MAX_HELD_BYTES
 from acp_host.protocol.jsonrpc import MAX_FRAME_BYTES, MAX_FRAME_VALUES
 from acp_host.store import terms
 from acp_host.store.maintenance import records

@@ -363,7 +363,7 @@ def test_every_promise_holds_whatever_clients_and_hosts_do(
     new_database, tmp_path, monkeypatch, caplog
 ):
     # So that a few frames put a stalled client behind, and a host soon gives up on it at the end.
-    monkeypatch.setattr("acp_host.host.peer.OUTBOX_BYTES", 2000)
+    monkeypatch.setattr("acp_host.host.api.peer.OUTBOX_BYTES", 2000)
     monkeypatch.setattr("acp_host.host.host._PARTING", 0.3)
     tally = Counter()
     run_state_machine_as_test(

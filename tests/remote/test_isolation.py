@@ -8,7 +8,7 @@ import json
 import httpx2
 import pytest
 
-from acp_host.host import methods
+from acp_host.host.client import methods
 from acp_host.viewer.app import create_app
 from tests.remote.test_streamable import request
 from tests.support.client import blocks

@@ -13,7 +13,7 @@ import uvicorn
 from anyio.from_thread import start_blocking_portal
 from starlette.routing import Mount, Router
 
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
 from acp_host.store.store import Store
 from acp_host.viewer.app import create_app
 from acp_host.viewer.login import login_link

@@ -14,11 +14,10 @@ from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.session import AgentSession
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
-from acp_host.host.backend import Backend
-from acp_host.host.peer import Peer
-from acp_host.host.relay_session import RelaySession
-from acp_host.host.session import Session
-from acp_host.host.turn import Turn
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.peer import Peer
+from acp_host.host.api.relay_session import RelaySession
+from acp_host.host.api.turn import Session, Turn
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks, logger

@@ -7,7 +7,7 @@ from typing import Any, Final
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
 from acp_host.conversation.fold import Entity, terminal_text
-from acp_host.host.listing import HANDOVER_OPENING
+from acp_host.host.client.listing import HANDOVER_OPENING
 from acp_host.protocol.to_v1 import exit_words, without_controls
 
 MAX_CHARACTERS: Final = 100_000

@@ -14,7 +14,7 @@ from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import member
 from acp_host.conversation.fold import is_id
-from acp_host.host.peer import Peer
+from acp_host.host.api.peer import Peer
 from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Agent, Capabilities, Client
 from acp_host.protocol.errors import RpcError

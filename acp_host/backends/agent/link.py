@@ -10,8 +10,8 @@ from typing import Any, Final, Protocol
 
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, loads_as_javascript
-from acp_host.host.output import EndedError
-from acp_host.host.peer import serving
+from acp_host.host.api.output import EndedError
+from acp_host.host.api.peer import serving
 from acp_host.protocol import jsonrpc
 from acp_host.protocol.errors import CANCELLED, INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from acp_host.protocol.jsonrpc import Malformed, Notification, Request, RequestId, Response

@@ -19,8 +19,8 @@ from acp_host.conversation import asks
 from acp_host.conversation.config import config_update
 from acp_host.conversation.events import member, objects, text_of
 from acp_host.conversation.fold import NOT_HISTORY
-from acp_host.host.output import EndedError
-from acp_host.host.relay_session import RelaySession
+from acp_host.host.api.output import EndedError
+from acp_host.host.api.relay_session import RelaySession
 from acp_host.protocol import errors, from_v1, held_back
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit

@@ -13,12 +13,12 @@ from acp_host.backends.agent.relay import Relay
 from acp_host.backends.agent.work import Work
 from acp_host.codec import Json
 from acp_host.conversation.events import UNREPORTED_END, text_block, text_of
-from acp_host.host.commands import STEER
-from acp_host.host.listing import agents_title
-from acp_host.host.output import EndedError
-from acp_host.host.peer import Peer
-from acp_host.host.relay_session import RelaySession
-from acp_host.host.turn import Turn
+from acp_host.host.api.output import EndedError
+from acp_host.host.api.peer import Peer
+from acp_host.host.api.relay_session import RelaySession
+from acp_host.host.api.turn import Turn
+from acp_host.host.client.listing import agents_title
+from acp_host.host.session.commands import STEER
 from acp_host.protocol import errors
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit

@@ -5,7 +5,7 @@ from typing import Any
 from acp_host.backends.agent.instance import Instance
 from acp_host.backends.agent.process import locate
 from acp_host.codec import Json
-from acp_host.host.relay_session import RelaySession
+from acp_host.host.api.relay_session import RelaySession
 from acp_host.protocol import to_v1
 
 

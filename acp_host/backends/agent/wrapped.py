@@ -15,7 +15,7 @@ from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.process import Process, locate
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps, loads
-from acp_host.host.peer import Peer
+from acp_host.host.api.peer import Peer
 from acp_host.locations import cache_directory, write_privately
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.errors import RpcError

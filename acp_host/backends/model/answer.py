@@ -17,8 +17,8 @@ from acp_host.backends.model.observer import NearlyFullError, Observer, StoppedE
 from acp_host.backends.model.tool_calls import ToolCalls
 from acp_host.conversation.events import text_block
 from acp_host.conversation.fold import Entity
-from acp_host.host.output import EndedError
-from acp_host.host.turn import Turn
+from acp_host.host.api.output import EndedError
+from acp_host.host.api.turn import Turn
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_id
 

@@ -14,9 +14,8 @@ from acp_host.backends.model.providers import Endpoint, parse_models
 from acp_host.backends.redaction import Redactor
 from acp_host.backends.spec import SpecError
 from acp_host.codec import Json
-from acp_host.host.backend import Backend
-from acp_host.host.session import Session
-from acp_host.host.turn import Turn
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.turn import Session, Turn
 from acp_host.protocol.capabilities import Capabilities
 
 if TYPE_CHECKING:

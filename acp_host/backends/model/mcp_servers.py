@@ -22,8 +22,7 @@ from acp_host.backends.model.providers import is_loopback
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
-from acp_host.host.session import Session
-from acp_host.host.turn import Turn
+from acp_host.host.api.turn import Session, Turn
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import without_controls
 

@@ -16,7 +16,7 @@ from acp_host.backends.model.content import to_block
 from acp_host.backends.model.tool_calls import REJECTED, ToolCalls
 from acp_host.backends.redaction import Redactor
 from acp_host.conversation.events import text_block
-from acp_host.host.turn import Turn
+from acp_host.host.api.turn import Turn
 from acp_host.store.journal import new_id
 
 ASSUMED_WINDOW: Final = 32_000

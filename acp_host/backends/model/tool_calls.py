@@ -9,8 +9,8 @@ from pydantic_ai.tools import ToolDefinition
 
 from acp_host.backends.model.content import identifier, to_block
 from acp_host.backends.redaction import Redactor
-from acp_host.host.output import ToolCall
-from acp_host.host.turn import Turn
+from acp_host.host.api.output import ToolCall
+from acp_host.host.api.turn import Turn
 from acp_host.store.journal import new_id
 
 REJECTED: Final = "The user did not allow this call, so it was not run."

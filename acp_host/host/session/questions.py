@@ -11,7 +11,7 @@ from acp_host.store.journal import new_id
 from acp_host.tasks import Signal
 
 if TYPE_CHECKING:
-    from acp_host.host.runner import Runner
+    from acp_host.host.session.runner import Runner
 
 
 class Questions:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from acp_host.host.peer import Outbox
+from acp_host.host.api.peer import Outbox
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Notification, Request, error_frame, result_frame
 

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Final
 
-from acp_host.host.backend import Backend
-from acp_host.host.session import Session
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.turn import Session
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.tasks import Signal, Tasks, logger
 

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, Final
 
 from acp_host.codec import Json
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
 from acp_host.protocol.capabilities import Client
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.protocol.jsonrpc import RequestId, Response, notification_frame, request_frame

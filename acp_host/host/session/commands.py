@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Final
 from acp_host.codec import Json, dumps
 from acp_host.conversation.config import check_value, config_update, with_values
 from acp_host.conversation.events import Fact, member
-from acp_host.host import belonging
-from acp_host.host.backend import Backend
-from acp_host.host.relay_session import RelaySession, relayed
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.relay_session import RelaySession, relayed
+from acp_host.host.session import belonging
 from acp_host.protocol import errors
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
@@ -21,8 +21,8 @@ from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_id
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
-    from acp_host.host.runner import Runner
+    from acp_host.host.client.attachment import Attachment
+    from acp_host.host.session.runner import Runner
 
 STEER: Final = "_session/steering"
 MAX_HELD: Final = 100

@@ -9,14 +9,15 @@ from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation import asks
 from acp_host.conversation.events import Fact, chunk_text, objects, text_block
 from acp_host.conversation.fold import Entity, checked_id, regresses
-from acp_host.host import closing, services
-from acp_host.host.mistakes import check_permission_options, must_await
+from acp_host.host.api import endings
+from acp_host.host.api.validation import check_permission_options, must_await
+from acp_host.host.session import client_calls
 from acp_host.protocol import from_v1
 from acp_host.store import history
 from acp_host.store.journal import checked, new_id
 
 if TYPE_CHECKING:
-    from acp_host.host.runner import Runner
+    from acp_host.host.session.runner import Runner
 
 ALLOW_OR_REJECT: Final = (
     {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
@@ -103,7 +104,7 @@ class Output:
     async def tell(self, text: str) -> None:
         """Tell the user something about the session. It is replayed, but not in `history`."""
         await self._check()
-        closing.tell(self._journal, text)
+        endings.tell(self._journal, text)
 
     async def plan(self, entries: Iterable[str | Json]) -> None:
         """Replace the plan. An entry is a step's text, or has `content`, `status`, `priority`."""
@@ -128,7 +129,7 @@ class Output:
             raise
         finally:
             if outcome and not self._ended and not self._journal.failure:
-                closing.finish(self._journal, [("", "tool_call", call.id)], outcome)
+                endings.finish(self._journal, [("", "tool_call", call.id)], outcome)
 
     @must_await
     async def approve(
@@ -188,12 +189,12 @@ class Output:
 
     def offers(self, method: str) -> bool:
         """Whether an attached client serves an `fs/*` or `terminal/*` method."""
-        return services.provider(self._runner, method) is not None
+        return client_calls.provider(self._runner, method) is not None
 
     async def request(self, method: str, params: Json | None = None) -> Any:
         """Call `fs/*`, `terminal/*` or a `_`-prefixed method on a client that offers it."""
         await self._check()
-        return await services.request(self._runner, method, params or {})
+        return await client_calls.request(self._runner, method, params or {})
 
     async def notify(self, method: str, params: Json) -> None:
         """Send a notification that is no session update to this process's clients. Not logged."""

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Final
 import anyio
 
 from acp_host.codec import Json
-from acp_host.host import services
+from acp_host.host.session import client_calls
 from acp_host.protocol.errors import CANCELLED, RpcError
 from acp_host.store import coordination
 from acp_host.store.errors import StoreError
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
-    from acp_host.host.live import LiveSession
+    from acp_host.host.client.attachment import Attachment
+    from acp_host.host.session.hosted import LiveSession
 
 _RETRY_DELAY: Final = 0.25
 
@@ -49,13 +49,13 @@ class Errands:
 
     async def _call(self, errand: Json) -> Json:
         method, params = errand["method"], errand["params"]
-        terminal_id = services.terminal_of(method, params)
+        terminal_id = client_calls.terminal_of(method, params)
         if terminal_id is None:
-            attachment = services.client_offering(self._live, method)
+            attachment = client_calls.client_offering(self._live, method)
         else:
             attachment = self._terminals.get(terminal_id)
         try:
-            result = await services.call_client(attachment, method, params)
+            result = await client_calls.call_client(attachment, method, params)
         except RpcError as error:
             return {"error": error.as_json()}
         if attachment and method == "terminal/create" and isinstance(result, dict):

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
 from acp_host.conversation.fold import is_id
-from acp_host.host import creation
-from acp_host.host.agent_sessions import alias
-from acp_host.host.attachment import Attachment
-from acp_host.host.live import LiveSession
+from acp_host.host.client.agent_sessions import alias
+from acp_host.host.client.attachment import Attachment
+from acp_host.host.session import creation
+from acp_host.host.session.hosted import LiveSession
 from acp_host.protocol.errors import NOT_FOUND, RpcError
 from acp_host.protocol.requests import NewSession
 from acp_host.store import agents
 from acp_host.store.errors import ConflictError
 
 if TYPE_CHECKING:
-    from acp_host.host.connection import Connection
+    from acp_host.host.client.connection import Connection
 
 
 @asynccontextmanager

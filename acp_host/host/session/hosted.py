@@ -11,11 +11,11 @@ import anyio
 from acp_host.codec import Json
 from acp_host.conversation.events import Entry, Fact, Run
 from acp_host.conversation.state import State
-from acp_host.host import belonging, commands, services
-from acp_host.host.errands import Errands
-from acp_host.host.liveness import Vigil
-from acp_host.host.posts import Posts
-from acp_host.host.runner import Runner
+from acp_host.host.cluster.liveness import Vigil
+from acp_host.host.session import belonging, client_calls, commands
+from acp_host.host.session.inbox import Posts
+from acp_host.host.session.remote_calls import Errands
+from acp_host.host.session.runner import Runner
 from acp_host.protocol.dialect import SharedFrames
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.store.append import Tip
@@ -25,7 +25,7 @@ from acp_host.store.log import LogReader
 from acp_host.tasks import Signal
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
+    from acp_host.host.client.attachment import Attachment
     from acp_host.host.host import Host
 
 _RETRY_DELAY: Final = 0.25
@@ -82,7 +82,7 @@ class LiveSession:
     def presence(self) -> Presence:
         present = [attachment.passed for attachment in self.attachments if attachment.present]
         passed = frozenset(set.intersection(*present) if present else ())
-        lent = [each.peer.client.features for each in self.attachments if services.lends(each)]
+        lent = [each.peer.client.features for each in self.attachments if client_calls.lends(each)]
         return Presence(len(present), passed, frozenset().union(*lent) if lent else None)
 
     # Clients.

@@ -11,7 +11,7 @@ from acp_host.store import coordination
 from acp_host.store.errors import StoreError, UnknownSessionError
 
 if TYPE_CHECKING:
-    from acp_host.host.live import LiveSession
+    from acp_host.host.session.hosted import LiveSession
 
 # No client sends these again, and the owner's turn goes on while the database is away.
 _MUST_ARRIVE: Final = ("answer", "cancel", "withdraw")

@@ -7,16 +7,16 @@ import anyio
 
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
-from acp_host.host import belonging
-from acp_host.host.session import Purpose
+from acp_host.host.api.turn import Purpose
+from acp_host.host.session import belonging
 from acp_host.store import agents, sessions
 from acp_host.store.append import Tip
 from acp_host.store.errors import ConflictError, StoreError
 from acp_host.store.store import created
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
-    from acp_host.host.live import LiveSession
+    from acp_host.host.client.attachment import Attachment
+    from acp_host.host.session.hosted import LiveSession
 
 
 async def create(

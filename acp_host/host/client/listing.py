@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
 from acp_host.conversation.events import ID_PREFIX_META, member
-from acp_host.host.agent_sessions import active_at, alias
-from acp_host.host.call import Call
+from acp_host.host.client.agent_sessions import active_at, alias
+from acp_host.host.client.call import Call
 from acp_host.protocol import errors
 from acp_host.protocol.requests import ListSessions
 from acp_host.protocol.to_v1 import omit
@@ -16,7 +16,7 @@ from acp_host.store.database import Connection
 from acp_host.store.sessions import SessionInfo, SessionPage
 
 if TYPE_CHECKING:
-    from acp_host.host.connection import Connection as Client
+    from acp_host.host.client.connection import Connection as Client
 
 # How a prompt begins when history is handed over with it. Agents make titles from first prompts.
 HANDOVER_OPENING = "Below is a record of earlier turns"

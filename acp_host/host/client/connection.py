@@ -6,12 +6,12 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import dumps_within
-from acp_host.host import methods, trust
-from acp_host.host.agent_sessions import AgentSessions
-from acp_host.host.attachment import Attachment
-from acp_host.host.call import Call
-from acp_host.host.caller import Caller
-from acp_host.host.peer import Peer, Send, serving
+from acp_host.host.api.caller import Caller
+from acp_host.host.api.peer import Peer, Send, serving
+from acp_host.host.client import methods, trust
+from acp_host.host.client.agent_sessions import AgentSessions
+from acp_host.host.client.attachment import Attachment
+from acp_host.host.client.call import Call
 from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Agent, Capabilities, Client, negotiate
 from acp_host.protocol.dialect import Dialect

@@ -10,15 +10,15 @@ from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote, note_name
 from acp_host.conversation.events import Fact, fork_point
 from acp_host.conversation.state import State, idle
-from acp_host.host import belonging, creation
-from acp_host.host.session import Purpose, Session
+from acp_host.host.api.turn import Purpose, Session
+from acp_host.host.session import belonging, creation
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import history
 from acp_host.store.journal import checked
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
-    from acp_host.host.runner import Runner
+    from acp_host.host.client.attachment import Attachment
+    from acp_host.host.session.runner import Runner
 
 MASK: Final = "[hidden]"
 SECRET_NAME: Final = re.compile("key|token|secret|pass|cred|auth|cookie", re.IGNORECASE)

@@ -12,9 +12,9 @@ from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import METHOD_NOT_FOUND, RpcError
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
-    from acp_host.host.live import LiveSession
-    from acp_host.host.runner import Runner
+    from acp_host.host.client.attachment import Attachment
+    from acp_host.host.session.hosted import LiveSession
+    from acp_host.host.session.runner import Runner
 
 
 def lends(attachment: "Attachment", actor: str | None = None) -> bool:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
 from acp_host.conversation.state import State
-from acp_host.host import adoption, belonging, creation, trust
-from acp_host.host.attachment import Attachment
-from acp_host.host.call import Call
-from acp_host.host.live import LiveSession
+from acp_host.host.client import adoption, trust
+from acp_host.host.client.attachment import Attachment
+from acp_host.host.client.call import Call
+from acp_host.host.session import belonging, creation
+from acp_host.host.session.hosted import LiveSession
 from acp_host.protocol import errors, requests
 from acp_host.protocol.capabilities import REPLAY_AFTER
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
@@ -19,7 +20,7 @@ from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_session_id
 
 if TYPE_CHECKING:
-    from acp_host.host.connection import Connection
+    from acp_host.host.client.connection import Connection
 
 
 async def new(connection: "Connection", call: Call) -> None:

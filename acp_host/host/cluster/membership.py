@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Final
 
 from acp_host._version import __version__
 from acp_host.conversation.fold import Entity
-from acp_host.host.caller import Caller
-from acp_host.host.liveness import Heartbeat
+from acp_host.host.api.caller import Caller
+from acp_host.host.cluster.liveness import Heartbeat
 from acp_host.store import coordination, history
 from acp_host.store.append import Tip
 from acp_host.store.coordination import Presence, Sighting
@@ -24,7 +24,7 @@ from acp_host.tasks import logger
 
 if TYPE_CHECKING:
     from acp_host.host.host import Host
-    from acp_host.host.live import LiveSession
+    from acp_host.host.session.hosted import LiveSession
 
 _IDLE_TICK: Final = 2.0
 _SURVEY_SIZE: Final = 5000

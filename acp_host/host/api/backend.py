@@ -1,21 +1,16 @@
 """What produces an agent's output."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from acp_host.codec import Json
-from acp_host.host.mistakes import awaitable
+from acp_host.host.api.peer import Peer
+from acp_host.host.api.turn import Reply, Session, Turn
+from acp_host.host.api.validation import awaitable
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.errors import method_not_found
-
-if TYPE_CHECKING:
-    from acp_host.host.peer import Peer
-    from acp_host.host.session import Session
-    from acp_host.host.turn import Turn
-
-Reply = Callable[["Turn"], Awaitable[str | None]]
 
 
 class Backend:
@@ -36,7 +31,7 @@ class Backend:
         """Recorded with each session. A client lists the sessions that have had this name."""
         return type(self).__name__
 
-    async def reply(self, turn: "Turn") -> str | None:
+    async def reply(self, turn: Turn) -> str | None:
         """Answer one prompt. Return a stop reason, or None for "end_turn"."""
         raise NotImplementedError(f"{type(self).__name__} has no reply method")
 
@@ -44,38 +39,38 @@ class Backend:
         """Entered when the host starts, and left when it stops."""
         return nullcontext()
 
-    def open(self, session: "Session") -> AbstractAsyncContextManager[Any]:
+    def open(self, session: Session) -> AbstractAsyncContextManager[Any]:
         """Entered when a session is made or next has work, and left when it is freed.
 
         What it yields becomes `session.resource`. Lists and replays never open a session.
         """
         return nullcontext()
 
-    async def configure(self, session: "Session", config_id: str, value: str | bool) -> None:
+    async def configure(self, session: Session, config_id: str, value: str | bool) -> None:
         """A client is setting a config option to a valid value. Raise to refuse it."""
 
-    async def initialize(self, peer: "Peer") -> Capabilities:
+    async def initialize(self, peer: Peer) -> Capabilities:
         """A client has connected."""
         return self.capabilities
 
-    async def login(self, peer: "Peer", method_id: str) -> Json | None:
+    async def login(self, peer: Peer, method_id: str) -> Json | None:
         """A client chose one of `Capabilities.auth_methods`."""
         return None
 
-    async def logout(self, peer: "Peer") -> Json | None:
+    async def logout(self, peer: Peer) -> Json | None:
         return None
 
-    async def auth_status(self, peer: "Peer") -> Json:
+    async def auth_status(self, peer: Peer) -> Json:
         return {"state": "unknown"}
 
-    async def call(self, target: "Session | Peer", method: str, params: Json) -> Any:
+    async def call(self, target: Session | Peer, method: str, params: Json) -> Any:
         """A `_`-prefixed method, or the cancelling of one tool call, terminal or subagent.
 
         The target is the session if `params` names one. A notification's result is ignored.
         """
         raise method_not_found(method)
 
-    async def notified(self, target: "Session | Peer", method: str, params: Json) -> None:
+    async def notified(self, target: Session | Peer, method: str, params: Json) -> None:
         """The same as a notification, for a backend that must tell the two apart."""
         await self.call(target, method, params)
 
@@ -91,5 +86,5 @@ class FunctionBackend(Backend):
         # Most are called that, so the file's name tells them apart.
         return Path(code.co_filename).stem if code and name == "reply" else name
 
-    async def reply(self, turn: "Turn") -> str | None:
+    async def reply(self, turn: Turn) -> str | None:
         return await awaitable(self._reply(turn))

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
 from acp_host.conversation.state import State
-from acp_host.host import adoption, belonging, trust
-from acp_host.host.attachment import Attachment
-from acp_host.host.call import Call
-from acp_host.host.commands import STEER
+from acp_host.host.client import adoption, trust
+from acp_host.host.client.attachment import Attachment
+from acp_host.host.client.call import Call
+from acp_host.host.session import belonging
+from acp_host.host.session.commands import STEER
 from acp_host.protocol import errors, from_v1, held_back, requests, to_v1
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
@@ -17,7 +18,7 @@ from acp_host.store.journal import new_id
 from acp_host.tasks import logger
 
 if TYPE_CHECKING:
-    from acp_host.host.connection import Connection
+    from acp_host.host.client.connection import Connection
 
 
 async def pass_on(connection: "Connection", call: Call) -> None:

@@ -11,8 +11,8 @@ from typing import Any, Final
 from acp_host.codec import Json, dumps
 from acp_host.conversation.events import UNKNOWN_TIME, member, objects
 from acp_host.conversation.fold import is_id
-from acp_host.host.backend import Backend
-from acp_host.host.peer import Peer
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.peer import Peer
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.tasks import Tasks, logger
 

@@ -13,8 +13,8 @@ from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, unwrap
 from acp_host.conversation.state import State
-from acp_host.host import replay, trust
-from acp_host.host.call import Call
+from acp_host.host.client import replay, trust
+from acp_host.host.client.call import Call
 from acp_host.protocol import errors, to_v1
 from acp_host.protocol.dialect import SharedFrames
 from acp_host.protocol.dialect_v1 import V1Dialect
@@ -25,8 +25,8 @@ from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader
 
 if TYPE_CHECKING:
-    from acp_host.host.connection import Connection
-    from acp_host.host.live import LiveSession
+    from acp_host.host.client.connection import Connection
+    from acp_host.host.session.hosted import LiveSession
 
 _RETRY_DELAY: Final = 0.5
 _FOR_THE_AGENT: Final = {"additional_directories", "system_prompt"}

@@ -5,8 +5,8 @@ from typing import Final
 
 from acp_host.codec import Json, dumps
 from acp_host.conversation.events import NOTICE_META, text_block
-from acp_host.host.call import Call
-from acp_host.host.caller import Caller
+from acp_host.host.api.caller import Caller
+from acp_host.host.client.call import Call
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.dialect import Dialect
 from acp_host.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError

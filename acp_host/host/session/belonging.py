@@ -7,14 +7,14 @@ from acp_host.codec import Json, dumps
 from acp_host.conversation.config import config_update, with_values
 from acp_host.conversation.events import Fact
 from acp_host.conversation.state import State
-from acp_host.host import closing
-from acp_host.host.backend import Backend
+from acp_host.host.api import endings
+from acp_host.host.api.backend import Backend
 from acp_host.protocol import from_v1
 from acp_host.store import sessions
 from acp_host.store.journal import Journal
 
 if TYPE_CHECKING:
-    from acp_host.host.live import LiveSession
+    from acp_host.host.session.hosted import LiveSession
 
 
 async def belongs(live: "LiveSession", names: tuple[str, ...]) -> bool:
@@ -43,7 +43,7 @@ def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
     journal.add(fact | kept | {"declared": None, "setup": {}})
     if state.turns > state.in_turn:
         text = f"This session was held with {earlier}. {name} goes on from its history."
-        closing.tell(journal, text)
+        endings.tell(journal, text)
     if state.config_options:
         journal.add(config_update([]))
     if state.commands:

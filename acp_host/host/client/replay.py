@@ -12,7 +12,7 @@ from acp_host.store.database import Connection
 from acp_host.store.log import LogReader
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
+    from acp_host.host.client.attachment import Attachment
 
 _COMPLETE: Final = {"sessionUpdate": "replay_complete"}
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.codec import Json, dumps_within
 from acp_host.conversation.config import mode_option
-from acp_host.host import adoption, listing, opening, passing
-from acp_host.host.attachment import Attachment
-from acp_host.host.backend import Backend
-from acp_host.host.call import Call
-from acp_host.host.peer import Peer
+from acp_host.host.api.backend import Backend
+from acp_host.host.api.peer import Peer
+from acp_host.host.client import adoption, listing, opening, passing
+from acp_host.host.client.attachment import Attachment
+from acp_host.host.client.call import Call
 from acp_host.protocol import errors, requests
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 from acp_host.store import sessions
@@ -18,7 +18,7 @@ from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import new_id
 
 if TYPE_CHECKING:
-    from acp_host.host.connection import Connection
+    from acp_host.host.client.connection import Connection
 
 Handler = Callable[["Connection", Call], Awaitable[Any]]
 

@@ -13,14 +13,13 @@ from acp_host.conversation import turns
 from acp_host.conversation.events import Event, Fact, text_of
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
-from acp_host.host import belonging, closing, commands
-from acp_host.host.backend import Reply
-from acp_host.host.backend_lifetime import BackendLifetime
-from acp_host.host.mistakes import awaitable
-from acp_host.host.questions import Questions
-from acp_host.host.relay_session import RelaySession, relayed
-from acp_host.host.session import Purpose, Session
-from acp_host.host.turn import Turn
+from acp_host.host.api import endings
+from acp_host.host.api.relay_session import RelaySession, relayed
+from acp_host.host.api.turn import Purpose, Reply, Session, Turn
+from acp_host.host.api.validation import awaitable
+from acp_host.host.session import belonging, commands
+from acp_host.host.session.backend_lifetime import BackendLifetime
+from acp_host.host.session.questions import Questions
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.store import coordination, history
 from acp_host.store.errors import StoreError, UnknownSessionError
@@ -29,8 +28,8 @@ from acp_host.store.log import LogReader
 from acp_host.tasks import Signal, Tasks, logger
 
 if TYPE_CHECKING:
-    from acp_host.host.attachment import Attachment
-    from acp_host.host.live import LiveSession
+    from acp_host.host.client.attachment import Attachment
+    from acp_host.host.session.hosted import LiveSession
 
 _STOP_DEADLINE: Final = 2.0  # for a turn to end, when the host is stopping
 _RECENT_KEYS: Final = 256
@@ -131,7 +130,7 @@ class Runner:
         if stale or held.seq <= self.journal.tip.imported:
             self.drop([prompt["promptId"]], "expired", None)
             text = text_of(prompt["prompt"])
-            closing.tell(self.journal, f"This prompt waited too long, and was not run:\n\n{text}")
+            endings.tell(self.journal, f"This prompt waited too long, and was not run:\n\n{text}")
         elif sender_is_running and prompt["host"] != self._host.id and not stays:
             # Only the sender's process has its client's backend, environment and MCP servers.
             self._stopped = True
@@ -188,7 +187,7 @@ class Runner:
         if ending["stopReason"] in ("error", "cancelled"):
             spared = self.state.background
             calls = [key for key in self.journal.unfinished() if key not in spared]
-            closing.finish(self.journal, calls, "failed" if "error" in ending else "cancelled")
+            endings.finish(self.journal, calls, "failed" if "error" in ending else "cancelled")
         self.turn = None
         self.report_state(**ending, **turn.outcome())
         self._changed.notify()
@@ -207,7 +206,7 @@ class Runner:
             origin = self.live.origins.get(turn.message_id)
             turn.session = await self.backend_session(origin, "prompt" if turn.blocks else "other")
             reason = await awaitable(reply(turn)) or "end_turn"
-            known = reason in closing.STOP_REASONS or str(reason).startswith("_")
+            known = reason in endings.STOP_REASONS or str(reason).startswith("_")
             if not known and not self._host.backend.relays:
                 raise ValueError(
                     f"The backend returned {reason!r:.100}, which is no stop reason. "
@@ -218,7 +217,7 @@ class Runner:
             described = RpcError.describing(error)
             if described is not error and not self._ending and not self.journal.failure:
                 logger.error("The backend failed in session %s", self.live.id, exc_info=error)
-            return closing.failure(described)
+            return endings.failure(described)
         finally:
             self._changed.notify()  # sooner than the task's callback, so one commit takes all
 
@@ -282,11 +281,11 @@ class Runner:
     async def _free_backend(self) -> None:
         await self.lifetime.close()
         if not self.journal.failure:
-            closing.finish(self.journal, self.journal.unfinished(), "cancelled")
+            endings.finish(self.journal, self.journal.unfinished(), "cancelled")
             self.end_background()
 
     def end_background(self) -> None:
-        closing.finish(self.journal, self.state.background, "cancelled")
+        endings.finish(self.journal, self.state.background, "cancelled")
         self.background = self.background and []
         self.report_state()
 
@@ -335,15 +334,15 @@ class Runner:
         state = self.state
         self.questions.dismiss_all(None)
         if state.in_turn or state.background:
-            closing.finish(self.journal, [entity.key for entity in leftovers], "failed")
+            endings.finish(self.journal, [entity.key for entity in leftovers], "failed")
             others = [key for key in state.background if key[1] != "tool_call"]
-            closing.finish(self.journal, others, "failed")
+            endings.finish(self.journal, others, "failed")
         self.background = self.background and []
         if state.in_turn and state.status.get("state") == "idle":
             self.report_state(stopReason="end_turn")  # written through `Store`, with no states
         elif state.in_turn:
             self.report_state(
-                **closing.failure(commands.outage_error(outage) if outage else _CRASHED)
+                **endings.failure(commands.outage_error(outage) if outage else _CRASHED)
             )
         else:
             self.report_state()
@@ -368,7 +367,7 @@ class Runner:
         self._stopped = True
         self._changed.notify()
         try:
-            await self.wind_down(None, closing.failure(_STOPPED))
+            await self.wind_down(None, endings.failure(_STOPPED))
         finally:
             await self._tasks.close()
         await self.journal.flush()

@@ -1,0 +1,1 @@
+"""A client's connection, and what each of its requests does."""

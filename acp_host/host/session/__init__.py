@@ -1,0 +1,1 @@
+"""A session in memory: its queue and turns, and which process runs them."""
