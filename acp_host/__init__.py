@@ -7,6 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from acp_host.conversation.events import Event
     from acp_host.conversation.fold import Entity
+    from acp_host.guard import Limits
     from acp_host.host.api.backend import Backend
     from acp_host.host.api.caller import Caller
     from acp_host.host.api.output import ToolCall
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
     from acp_host.store.store import Store
     from acp_host.transports.asgi import App
-    from acp_host.transports.guard import Limits
 
 __all__ = [
     "App",
@@ -55,7 +55,7 @@ _HOMES = {
     "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],
     "store.store": ["Store"],
     "transports.asgi": ["App"],
-    "transports.guard": ["Limits"],
+    "guard": ["Limits"],
 }
 
 if not TYPE_CHECKING:

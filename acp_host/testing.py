@@ -85,7 +85,7 @@ class Client:
     async def resume(self, session_id: str) -> Answer:
         """Open a stored session in its own directory, and return its replay."""
         start, self.session_id = len(self.updates), session_id
-        tip = await self._connection.host.store.reading(lambda conn: load_tip(conn, session_id))
+        tip = await self._connection.store.reading(lambda conn: load_tip(conn, session_id))
         self.cwd, replay = tip.state.cwd, {"type": "start"}
         await self.request("session/resume", sessionId=session_id, cwd=self.cwd, replayFrom=replay)
         return Answer("", None, self.updates[start:])

@@ -6,14 +6,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Final
 
+from acp_host.backends.errors import SpecError
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.turn import Reply
 
 ENTRY_POINTS: Final = "acp_host.backends"
-
-
-class SpecError(ValueError):
-    """The spec names no usable backend."""
 
 
 def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Reply:

@@ -66,7 +66,8 @@ def make_host(
 ) -> "Host":
     import logging
 
-    from acp_host.backends.spec import SpecError, load_backend
+    from acp_host.backends.errors import SpecError
+    from acp_host.backends.spec import load_backend
     from acp_host.cli import recipes
     from acp_host.host.api.validation import DeclarationError
     from acp_host.host.host import Host

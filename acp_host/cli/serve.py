@@ -80,9 +80,9 @@ def serve(
     """Serve remote clients over WebSocket and HTTP."""
     from dataclasses import fields
 
+    from acp_host.guard import Limits
     from acp_host.transports import server
     from acp_host.transports.asgi import App
-    from acp_host.transports.guard import Limits
     from acp_host.transports.stdio import run
 
     if tls_key and not tls_cert:

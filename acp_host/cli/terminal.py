@@ -86,9 +86,9 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
 def open_existing(db: str | None) -> "Database":
     """Open the database that `--db` names, never creating one. Use it in a `with` block."""
     from acp_host.locations import default_database
-    from acp_host.store.database import Database
+    from acp_host.store.opening import open_database
 
-    return Database.open(default_database() if db is None else db, create=False)
+    return open_database(default_database() if db is None else db, create=False)
 
 
 def counted(number: int, noun: str) -> str:

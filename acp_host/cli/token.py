@@ -29,10 +29,10 @@ def create(name: str, role: "Role", db: str | None) -> None:
     """Print a new token for NAME. Tokens with the same name share their sessions."""
     from acp_host.locations import default_database
     from acp_host.store import tokens
-    from acp_host.store.database import Database
+    from acp_host.store.opening import open_database
 
     location = default_database() if db is None else db
-    with Database.open(location) as database, database.write() as conn:
+    with open_database(location) as database, database.write() as conn:
         known = any(other.name == name for other in tokens.list_all(conn))
         try:
             secret = tokens.create(conn, name, role)

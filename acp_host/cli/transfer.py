@@ -146,13 +146,13 @@ def _import_agent(command: tuple[str, ...], db: str | None, results: Counter[str
 
 def _import_file(file: IO[str], db: str | None, results: Counter[str]) -> None:
     from acp_host.locations import default_database
-    from acp_host.store.database import Database
     from acp_host.store.maintenance.importing import import_lines
     from acp_host.store.maintenance.records import Lines
+    from acp_host.store.opening import open_database
 
     size = os.fstat(file.fileno()).st_size or None
     with (
-        Database.open(default_database() if db is None else db) as database,
+        open_database(default_database() if db is None else db) as database,
         terminal.progress("Importing", size) as advance,
     ):
         for outcome in import_lines(database, Lines(file, advance)):

@@ -68,6 +68,12 @@ class State:
         return {option["configId"]: option.get("currentValue") for option in self.config_options}
 
     @property
+    def chosen(self) -> Json:
+        """`config`, with the values of options that the backend does not offer just now."""
+        earlier: Json = self.settings.get("chosen", {})
+        return earlier | self.config
+
+    @property
     def busy(self) -> bool:
         """Whether there is work that only the session's present owner can go on with."""
         return self.in_turn or bool(self.held or self.asked or self.status.get("background"))

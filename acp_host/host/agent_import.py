@@ -38,9 +38,9 @@ class Outcome(NamedTuple):
 
 
 class Importer:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, host: Host, connection: Connection) -> None:
         self._connection = connection
-        self._host = connection.host
+        self._changed = host.changed
 
     async def rows(self) -> list[Json]:
         """Oldest first: some agents count opening as activity, and so keep their order."""
@@ -54,7 +54,7 @@ class Importer:
 
     async def take(self, row: Json) -> Outcome:
         names, agent_id = self._connection.peer.backend_names, row["sessionId"]
-        known, taken = await self._host.store.reading(
+        known, taken = await self._connection.store.reading(
             lambda c: (agents.session_ids(c, names, [agent_id]), agents.in_use(c, [agent_id]))
         )
         session_id = known.get(agent_id) or (alias(names[0], agent_id) if taken else agent_id)
@@ -69,21 +69,21 @@ class Importer:
         except RpcError as error:
             return Outcome("failed", error.message)
         finally:
-            await self._host.changed.until(lambda: session_id not in self._host.sessions)
+            await self._changed.until(lambda: session_id not in self._connection.sessions)
 
     async def _extend(self, session_id: str, row: Json) -> Result:
         peer = self._connection.peer
-        async with self._host.session(session_id, peer.caller) as live:
-            before = live.state.turns
-            if before and 0 < active_at(row) <= live.state.updated_at:
+        async with self._connection.sessions.open(session_id, peer.caller) as hosted:
+            before = hosted.state.turns
+            if before and 0 < active_at(row) <= hosted.state.updated_at:
                 return "unchanged"
-            if not await belonging.belongs(live, peer.backend_names):
+            if not await belonging.belongs(hosted, peer.backend_names):
                 return "left handed over"
-            if live.is_open or await live.is_open_elsewhere():
+            if hosted.is_open or await hosted.is_open_elsewhere():
                 return "left in use"
-            with adoption.stand_in(self._connection, live) as attachment:
+            with adoption.stand_in(self._connection, hosted) as attachment:
                 await attachment.submit("catch_up", wait=False)
-            return "extended" if live.state.turns > before else "unchanged"
+            return "extended" if hosted.state.turns > before else "unchanged"
 
 
 @asynccontextmanager
@@ -93,4 +93,4 @@ async def importer(host: Host) -> AsyncIterator[Importer]:
 
     async with host, host.connect(ignore) as connection:
         await connection.receive(Request(1, "initialize", _INTRODUCTION))
-        yield Importer(connection)
+        yield Importer(host, connection)

@@ -9,28 +9,26 @@ from typing import Final, Self
 import anyio
 
 from acp_host.codec import Json
-from acp_host.conversation.state import State
 from acp_host.host.api.backend import Backend, FunctionBackend
 from acp_host.host.api.caller import Caller
-from acp_host.host.api.peer import Send
+from acp_host.host.api.peer import Peer, Send
 from acp_host.host.api.turn import Reply
 from acp_host.host.api.validation import check_declarations
 from acp_host.host.client.connection import Connection
 from acp_host.host.cluster.membership import Cluster
-from acp_host.host.session.hosted import LiveSession
+from acp_host.host.cluster.node import Node
+from acp_host.host.session.registry import Registry
 from acp_host.protocol.capabilities import LATEST_VERSION
 from acp_host.protocol.jsonrpc import LineDecoder
 from acp_host.store.database import Location
-from acp_host.store.errors import StoreError, UnknownSessionError
-from acp_host.store.journal import new_session_id
-from acp_host.store.sessions import load_tip
+from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
 from acp_host.tasks import Signal, Tasks
 
 _PARTING: Final = 2.0  # seconds for a closing connection's last frames
 
 
-class Host:
+class Host(Node):
     """Serves a backend to ACP clients, from a durable log.
 
     `backend` is an async function that takes a `Turn`, or a `Backend`. `db` is a SQLite path or a
@@ -40,8 +38,6 @@ class Host:
     how long a cancelled backend has to stop, in place of its own; `stall_timeout`, how long a
     client may read nothing; and `lease`, how long a paused process keeps its sessions.
     """
-
-    cluster: Cluster
 
     def __init__(
         self,
@@ -69,12 +65,11 @@ class Host:
         self.stall_timeout = stall_timeout
         self.lease = lease
         self.info: Json = {}  # shown by `acp-host status`
-        # Told the backend's name whenever this machine's user connects.
-        self.on_named: Callable[[str], None] = lambda name: None
-        self.sessions: dict[str, LiveSession] = {}
+        self.on_named = lambda name: None
+        self.sessions = Registry(self)
         self.connections: set[Connection] = set()
         self.tasks = Tasks()
-        self.changed = Signal()  # a connection has come or gone, or work has ended
+        self.changed = Signal()
         self.stopping = True  # until it starts
 
     def run_stdio(self) -> None:
@@ -88,13 +83,16 @@ class Host:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.store)
             await stack.enter_async_context(self.backend.lifespan())
-            self.cluster = Cluster(self)
+            self.cluster = Cluster(self.id, self.store, self.lease, self._about)
             with suppress(StoreError):  # a database that cannot be written can still be replayed
                 await self.cluster.join()
             self._exit_stack = stack.pop_all()
         self.stopping = False
-        self.tasks.spawn(self.cluster.run())
+        self.tasks.spawn(self.sessions.follow())
         return self
+
+    def _about(self) -> Json:
+        return {"backend": self.backend.name} | self.info
 
     async def __aexit__(self, *_: object) -> None:
         with anyio.CancelScope(shield=True):
@@ -107,7 +105,7 @@ class Host:
         """End running turns, free the backend and close every connection. Held prompts are kept."""
         self.stopping = True
         self.changed.notify()
-        await asyncio.gather(*(live.retire() for live in list(self.sessions.values())))
+        await asyncio.gather(*(hosted.retire() for hosted in list(self.sessions.values())))
         await asyncio.gather(*(c.close(_PARTING) for c in list(self.connections)))
 
     @property
@@ -153,7 +151,9 @@ class Host:
         """A connection for a transport that does its own framing."""
         if self.stopping:
             raise RuntimeError("The host is not running: use it in an `async with` block")
-        connection = Connection(self, send, caller or Caller.this_user(), routed)
+        connection = Connection(
+            self, self.sessions, Peer(caller or Caller.this_user(), routed), send
+        )
         self.connections.add(connection)
         self.changed.notify()
         try:
@@ -163,49 +163,3 @@ class Host:
                 await connection.close(_PARTING)
             self.connections.discard(connection)
             self.changed.notify()
-
-    @asynccontextmanager
-    async def session(self, session_id: str, caller: Caller) -> AsyncIterator[LiveSession]:
-        """A session, up to date and kept in memory. One that the caller may not see is unknown."""
-        if session_id not in self.sessions:
-            tip = await self.store.reading(lambda conn: load_tip(conn, session_id))
-            self.sessions.setdefault(session_id, LiveSession(self, session_id, tip.key, tip.state))
-        async with self.using(self.sessions[session_id]) as live:
-            if live.creating or not caller.sees(live.state.owner):
-                raise UnknownSessionError(session_id)
-            await self.cluster.look(live)
-            if live.purged or live.state.deleted_at is not None:
-                raise UnknownSessionError(session_id)
-            yield live
-
-    @asynccontextmanager
-    async def new_session(self, session_id: str | None = None) -> AsyncIterator[LiveSession]:
-        live = LiveSession(self, session_id or new_session_id(), 0, State())
-        self.sessions[live.id] = live
-        async with self.using(live):
-            yield live
-
-    def release(self, live: LiveSession) -> None:
-        """Let a session leave memory, if nothing here needs it."""
-        if (
-            self.sessions.get(live.id) is not live
-            or live.attachments
-            or live.users
-            or live.has_work
-        ):
-            return
-        if live.runner:
-            live.start_retiring()
-        else:
-            del self.sessions[live.id]
-            self.changed.notify()
-
-    @asynccontextmanager
-    async def using(self, live: LiveSession) -> AsyncIterator[LiveSession]:
-        """Keep a session in memory. Work on one that has left could be neither seen nor stopped."""
-        live.users += 1
-        try:
-            yield live
-        finally:
-            live.users -= 1
-            self.release(live)

@@ -39,7 +39,7 @@ class Presence:
 
 
 @dataclass(slots=True)
-class Sighting:
+class Observation:
     """What the database says about one session, from the point of view of one host."""
 
     head: int
@@ -47,7 +47,9 @@ class Sighting:
     epoch: int
     busy: bool
     commands: dict[int, Json] = field(default_factory=dict)  # unanswered, in order
-    errands: dict[int, Json] = field(default_factory=dict)  # the holder's, for this host's clients
+    client_calls: dict[int, Json] = field(
+        default_factory=dict
+    )  # the holder's, for this host's clients
     replies: dict[int, Json] = field(default_factory=dict)  # to this host's commands
     others: dict[str, Presence] = field(default_factory=dict)  # of other hosts, dead or alive
     locked: set[str] = field(default_factory=set)  # which of the hosts named here hold their lock
@@ -124,8 +126,8 @@ def post(database: Database, conn: Connection, session: int, sender: str, comman
     return command_id
 
 
-def reply(database: Database, conn: Connection, session: int, errand_id: int, answer: Json) -> None:
-    row = update(inbox).where(inbox.c.id == errand_id)
+def reply(database: Database, conn: Connection, session: int, call_id: int, answer: Json) -> None:
+    row = update(inbox).where(inbox.c.id == call_id)
     conn.execute(row.values(command="", reply=dumps_text(answer)))
     database.notify(conn, [session])
 
@@ -160,7 +162,7 @@ def set_presence(
 
 def survey(
     database: Database, conn: Connection, host_id: str, keys: Collection[int]
-) -> dict[int, Sighting]:
+) -> dict[int, Observation]:
     """Look at some sessions. A purged one is missing from the result."""
 
     @cache
@@ -168,19 +170,19 @@ def survey(
         return other == host_id or database.is_alive(conn, other)
 
     seen = {
-        row.key: Sighting(row.head, row.holder, row.epoch, row.busy, beat=row.beat)
+        row.key: Observation(row.head, row.holder, row.epoch, row.busy, beat=row.beat)
         for row in conn.execute(_LEASES, {"keys": [*keys]}).all()
     }
     for row in conn.execute(_POSTED, {"keys": [*seen]}).all():
-        sighting = seen[row.session]
+        observed = seen[row.session]
         if row.reply is not None:
             if row.sender == host_id:
-                sighting.replies[row.id] = loads(row.reply)
+                observed.replies[row.id] = loads(row.reply)
         elif "to" in (command := loads(row.command)):
-            if command["to"] == host_id and row.sender == sighting.holder:
-                sighting.errands[row.id] = command
+            if command["to"] == host_id and row.sender == observed.holder:
+                observed.client_calls[row.id] = command
         elif has_lock(row.sender):  # a dead host's cancel must not lie in wait for a later turn
-            sighting.commands[row.id] = command
+            observed.commands[row.id] = command
     for row in conn.execute(_ELSEWHERE, {"keys": [*seen], "host": host_id}).all():
         offers = None if row.offers is None else frozenset(loads(row.offers))
         there = Presence(row.clients, frozenset(loads(row.passed)), offers)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from random import Random
 from time import sleep, time
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final, Protocol
 
 from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_text, dumps_within, loads
 from acp_host.conversation.events import (
@@ -28,9 +28,6 @@ from acp_host.protocol import from_v1
 from acp_host.store.append import Batch, Tip
 from acp_host.store.errors import StoreError
 from acp_host.tasks import Signal
-
-if TYPE_CHECKING:
-    from acp_host.store.writer import Writer
 
 # A producer gives way to the event loop this often, and waits for the disk past this weight.
 _TIME_SLICE: Final = 0.002
@@ -85,10 +82,18 @@ def _check_blocks(kind: str, blocks: Any) -> None:
         )
 
 
+class Committer(Protocol):
+    """What commits journals: `writer.Writer`."""
+
+    def schedule(self, journal: "Journal") -> None: ...
+
+    def hurry(self) -> None: ...
+
+
 class Journal:
     """Numbers one session's events and hands them to the writer. It never blocks to take one."""
 
-    def __init__(self, writer: "Writer", tip: Tip) -> None:
+    def __init__(self, writer: Committer, tip: Tip) -> None:
         self.tip = tip
         self.committed = tip.state.head
         self.failure: StoreError | None = None

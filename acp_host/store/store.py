@@ -24,6 +24,7 @@ from acp_host.store.database import Database, Location
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
 from acp_host.store.journal import Journal, checked, new_session_id
 from acp_host.store.log import LogReader
+from acp_host.store.opening import open_database
 from acp_host.store.sessions import PAGE_SIZE, SessionPage, load_tip
 from acp_host.store.watcher import Watcher
 from acp_host.store.writer import Writer
@@ -56,7 +57,7 @@ class Store:
         self._threads = anyio.CapacityLimiter(_READERS)
         self._write_thread = anyio.CapacityLimiter(1)
         self.database = await anyio.to_thread.run_sync(
-            lambda: Database.open(self._location, create=self._create)
+            lambda: open_database(self._location, create=self._create)
         )
         self.writer, self.watcher = Writer(self.database), Watcher(self.database)
         self._writing = asyncio.create_task(self.writer.run())

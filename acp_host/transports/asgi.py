@@ -13,11 +13,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import BaseRoute, Mount, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
-from acp_host.host.host import Host
-from acp_host.store.database import Location
-from acp_host.store.errors import StoreError
-from acp_host.tasks import logger
-from acp_host.transports.guard import (
+from acp_host.guard import (
     Authenticate,
     Credential,
     Guard,
@@ -28,6 +24,10 @@ from acp_host.transports.guard import (
     checked_roots,
     default_root,
 )
+from acp_host.host.host import Host
+from acp_host.store.database import Location
+from acp_host.store.errors import StoreError
+from acp_host.tasks import logger
 from acp_host.transports.metrics import Metrics
 from acp_host.transports.streamable import CONNECTION_HEADER, SESSION_HEADER, Streamable
 from acp_host.transports.websocket import serve_websocket

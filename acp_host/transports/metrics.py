@@ -30,7 +30,7 @@ class Metrics(Collector):
         self._sent_bytes = counter("sent_bytes", "Bytes of JSON sent to clients.")
 
         def owned() -> list[Runner]:
-            return [live.runner for live in host.sessions.values() if live.runner]
+            return [hosted.runner for hosted in host.sessions.values() if hosted.runner]
 
         gauge("connections", "Open connections.", lambda: len(host.connections))
         gauge("live_sessions", "Sessions in memory.", lambda: len(host.sessions))

@@ -16,11 +16,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from acp_host.guard import Guard, Refusal, Visitor
 from acp_host.host.client.connection import Connection
 from acp_host.protocol import jsonrpc
 from acp_host.protocol.jsonrpc import Malformed, Message
 from acp_host.tasks import Signal, first_of
-from acp_host.transports.guard import Guard, Refusal, Visitor
 from acp_host.transports.metrics import Metrics
 
 CONNECTION_HEADER: Final = "Acp-Connection-Id"

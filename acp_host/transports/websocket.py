@@ -7,10 +7,10 @@ from typing import Final
 import anyio
 from starlette.types import Receive, Scope, Send
 
+from acp_host.guard import Guard, Visitor
 from acp_host.host.client.connection import Connection
 from acp_host.protocol import jsonrpc
 from acp_host.tasks import first_of
-from acp_host.transports.guard import Guard, Visitor
 from acp_host.transports.metrics import Metrics
 
 # An ASGI extension of `acp-host serve`, and its message: many lines, in one write to the socket.

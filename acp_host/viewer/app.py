@@ -18,9 +18,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response, Stream
 from starlette.routing import Route
 
 from acp_host.codec import dumps
+from acp_host.guard import Authenticate, Refusal, Sites
 from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
-from acp_host.transports.guard import Authenticate, Refusal, Sites
 from acp_host.viewer import pages
 from acp_host.viewer.login import Logins
 from acp_host.viewer.pages import Changes, Visit

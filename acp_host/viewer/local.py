@@ -12,9 +12,9 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Router
 from starlette.types import Receive, Scope, Send
 
+from acp_host.guard import Refusal, Sites
 from acp_host.host.api.caller import Caller
 from acp_host.store.store import Store
-from acp_host.transports.guard import Refusal, Sites
 from acp_host.viewer.app import create_app
 from acp_host.viewer.login import login_link
 

@@ -10,8 +10,8 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import Response
 
+from acp_host.guard import Authenticate, bearer_token
 from acp_host.host.api.caller import Caller
-from acp_host.transports.guard import Authenticate, bearer_token
 
 _TICKETS_PER_TOKEN: Final = 32
 

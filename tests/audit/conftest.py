@@ -1,9 +1,9 @@
 import pytest
 
-from acp_host.store.database import Database
+from acp_host.store.opening import open_database
 
 
 @pytest.fixture
 def database(db):
-    with Database.open(db) as database:
+    with open_database(db) as database:
         yield database

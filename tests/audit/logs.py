@@ -7,12 +7,12 @@ from base64 import b64encode
 from pathlib import Path
 
 from acp_host import Store
-from acp_host.store.database import Database
 from acp_host.store.maintenance.exporting import export_all
 from acp_host.store.maintenance.importing import import_lines
 from acp_host.store.maintenance.records import Lines
 from acp_host.store.maintenance.verify import verify
 from acp_host.store.maintenance.worker import all_session_ids
+from acp_host.store.opening import open_database
 from acp_host.store.queries.search import search
 from tests.support.client import text_block
 from tests.support.databases import is_postgres, sql
@@ -86,23 +86,23 @@ def transcript(db, session):
 
 
 def exported(db):
-    with Database.open(db) as database:
+    with open_database(db) as database:
         return b"".join(export_all(database)).decode()
 
 
 def imported(db, text):
-    with Database.open(db) as database:
+    with open_database(db) as database:
         return [outcome.result for outcome in import_lines(database, Lines(io.StringIO(text)))]
 
 
 def problems(db):
-    with Database.open(db) as database:
+    with open_database(db) as database:
         verdicts = verify(database, all_session_ids(database))
         return [problem for verdict in verdicts for problem in verdict.problems]
 
 
 def found(db, text, **filters):
-    with Database.open(db) as database, database.read() as conn:
+    with open_database(db) as database, database.read() as conn:
         return search(database, conn, text, **filters)
 
 

@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from acp_host.store.database import Database
 from acp_host.store.errors import StoreError
 from acp_host.store.maintenance import sweep
 from acp_host.store.maintenance.purge import choose, purge
+from acp_host.store.opening import open_database
 from tests.audit.logs import (
     chunk,
     events,
@@ -32,7 +32,7 @@ def remaining(db):
 
 
 def purged(db, *names):
-    with Database.open(db) as database:
+    with open_database(db) as database:
         with database.read() as conn:
             chosen = choose(conn, session_ids=names)
         return purge(database, chosen, "ann")

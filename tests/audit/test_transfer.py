@@ -10,9 +10,9 @@ import pytest
 
 from acp_host.codec import dumps
 from acp_host.conversation.events import GENESIS, Event, Fact, extend_chain
-from acp_host.store.database import Database
 from acp_host.store.maintenance.importing import import_lines
 from acp_host.store.maintenance.records import FileError, Head, Lines, event_line
+from acp_host.store.opening import open_database
 from tests.audit.logs import (
     chunk,
     events,
@@ -223,7 +223,7 @@ def test_a_large_import_is_unseen_and_blocks_nobody_until_it_fails_or_ends(sourc
             seen.append(client.prompt(session, "meanwhile"))
 
     lines = Lines(io.StringIO(text[:-20]), look_in)
-    with Database.open(db) as database, pytest.raises(FileError, match="Line 10002"):
+    with open_database(db) as database, pytest.raises(FileError, match="Line 10002"):
         list(import_lines(database, lines))
     assert seen == [[(1,)], [], [], "heard: meanwhile"]
     assert sql(db, "SELECT count(*) FROM events") == [(len(events(db, session)),)]
@@ -247,7 +247,7 @@ def test_import_takes_no_more_memory_for_a_larger_session(tmp_path):
         source, file = str(tmp_path / f"{megabytes}.db"), tmp_path / "export"
         write(source, "s", *(turn(f"{n} " + "-" * 250_000) for n in range(megabytes * 4)))
         file.write_text(exported(source))
-        with Database.open(f"{source}-copy") as database, file.open() as stream:
+        with open_database(f"{source}-copy") as database, file.open() as stream:
             tracemalloc.start()
             try:
                 list(import_lines(database, Lines(stream)))

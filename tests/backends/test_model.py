@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
+from acp_host.backends.errors import SpecError
 from acp_host.backends.model import backend, from_spec, providers
-from acp_host.backends.spec import SpecError
 from tests.support.client import text_block
 from tests.support.model_provider import Reply
 from tests.support.model_wires import OUTPUT_TOKENS

@@ -24,7 +24,7 @@ from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.render import markdown
 from acp_host.render.cards import card_of
 from acp_host.store import delta, history
-from acp_host.store.database import Database, execute
+from acp_host.store.database import execute
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import checked
 from acp_host.store.log import LogReader
@@ -32,6 +32,7 @@ from acp_host.store.maintenance import records
 from acp_host.store.maintenance.exporting import export_session
 from acp_host.store.maintenance.importing import import_lines
 from acp_host.store.maintenance.verify import verify
+from acp_host.store.opening import open_database
 from acp_host.store.queries.search import search
 from acp_host.store.queries.transcript import HIDDEN_TYPES
 from acp_host.store.sessions import list_page, load_tip
@@ -67,7 +68,7 @@ class Targets:
             self._host = self._run(Host(scripted, self._locations[0]).__aenter__())
             self._store = self._host.store
             stack.callback(lambda: self._run(self._host.__aexit__()))
-            self._copy = stack.enter_context(Database.open(self._locations[1]))
+            self._copy = stack.enter_context(open_database(self._locations[1]))
             self._stack = stack.pop_all()
         self._database = self._store.database
         self._show_defaults = show.make_context("show", []).params

@@ -18,7 +18,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from acp_host.store.database import Database
+from acp_host.store.opening import open_database
 from tests.proof import soak_gauges as gauges
 from tests.proof.faults_hosts import private_home
 from tests.support.client import PERMISSION, Client
@@ -175,7 +175,7 @@ def sample(sites, db, types):
 
 def soak(minutes, seed, home, cleanup):
     db = str(home / "sessions.db")
-    Database.open(db).close()
+    open_database(db).close()
     sites = [Site(name, db, home, cleanup) for name in ("background", "wrapping", "served")]
     for story in STORIES:  # so that every host has loaded and compiled all that it will need
         wave(sites, db, [story] * len(sites), story.__name__)

@@ -190,8 +190,8 @@ def test_a_reader_without_locks_notices_that_the_file_has_changed(ordinary_user,
     write(db, "s", turns(1, "first"))
     Path(db).parent.chmod(0o500)
     program = (
-        "import sys; from acp_host.store.database import Database\n"
-        "with Database.open(sys.argv[1]).read(): print(flush=True); input()"
+        "import sys; from acp_host.store.opening import open_database\n"
+        "with open_database(sys.argv[1]).read(): print(flush=True); input()"
     )
     reader = ProcessWire([*ordinary_user[:-2], "-c", program, db])
     assert reader.receive()

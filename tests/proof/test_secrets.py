@@ -9,7 +9,7 @@ import pytest
 
 from acp_host.backends.agent import files
 from acp_host.protocol.errors import RpcError
-from acp_host.store.database import Database
+from acp_host.store.opening import open_database
 from tests.backends.agents import Puppet
 from tests.support.databases import sql, tables
 from tests.support.model_provider import Reply
@@ -77,7 +77,7 @@ def test_a_wrapped_agents_error_hides_a_decoded_password(connect, cli, tmp_path)
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")
 def test_an_agent_is_refused_the_hosts_own_database_by_any_name(sqlite_db, tmp_path):
-    with Database.open(sqlite_db):
+    with open_database(sqlite_db):
         (tmp_path / "soft").symlink_to(sqlite_db)
         os.link(sqlite_db, tmp_path / "hard")
         own = [f"sessions.db{end}" for end in ("", "-wal", "-shm", "-journal", "-hosts/new")]

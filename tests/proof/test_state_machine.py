@@ -26,8 +26,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from acp_host.store.database import Database
 from acp_host.store.maintenance.verify import verify
+from acp_host.store.opening import open_database
 from tests.proof import machine_checks as checks
 from tests.proof.machine_actions import SEATS, actions
 from tests.proof.machine_hosts import Node
@@ -345,7 +345,7 @@ class Hosts(RuleBasedStateMachine):
                 editor.close()
             hosts = [node.host for node in self.lives if node.up]
             self.wait(lambda: all(host.idle for host in hosts), "hosts to forget every session")
-            with Database.open(self.db) as database:
+            with open_database(self.db) as database:
                 verdicts = verify(database, [session.id for session in self.model.sessions])
                 assert not [verdict for verdict in verdicts if verdict.problems]
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from acp_host import Store, StoreError
-from acp_host.store.database import Database
+from acp_host.store.opening import open_database
 from acp_host.testing import connect
 from tests.support.databases import sql
 from tests.support.updates import chunk, tool, user
@@ -46,7 +46,7 @@ async def test_rows_written_in_bulk_are_those_written_one_by_one(db, monkeypatch
 
 def test_postgres_names_the_sessions_that_others_wrote_and_listens_again_when_cut_off(postgres_db):
     stop = threading.Event()
-    with Database.open(postgres_db) as ours, Database.open(postgres_db) as theirs:
+    with open_database(postgres_db) as ours, open_database(postgres_db) as theirs:
         for _ in range(2):
             assert ours.changes(30, stop) is None
             for database, key in ((ours, 1), (theirs, 2)):

@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect as connect_websocket
 
 from acp_host.store import tokens
-from acp_host.store.database import Database
+from acp_host.store.opening import open_database
 from tests.support.processes import ACP_HOST, SCRIPTED
 from tests.support.waiting import PATIENCE, eventually
 
@@ -30,7 +30,7 @@ DIRECT = {
 
 
 def make_token(db, name, role="user"):
-    with Database.open(db) as database, database.write() as conn:
+    with open_database(db) as database, database.write() as conn:
         return tokens.create(conn, name, role)
 
 

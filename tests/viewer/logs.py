@@ -8,7 +8,7 @@ from acp_host.conversation.events import Event, Fact, text_block
 from acp_host.protocol.from_v1 import upgrade
 from acp_host.store.append import Tip
 from acp_host.store.copy import write_entries
-from acp_host.store.database import Database
+from acp_host.store.opening import open_database
 
 START = 1_790_000_000_000  # 2026-09-21 14:13:20 UTC
 OPTIONS = [
@@ -100,7 +100,7 @@ class Log:
         self._prompt_id = None
 
     def save(self, db):
-        with Database.open(db) as database, database.write() as conn:
+        with open_database(db) as database, database.write() as conn:
             write_entries(database, conn, Tip(self.id), self.events)
         return self
 

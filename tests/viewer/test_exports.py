@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 
 from acp_host.conversation.events import Fact
 from acp_host.render import markdown
-from acp_host.store.database import Database
 from acp_host.store.errors import UnknownSessionError
+from acp_host.store.opening import open_database
 from acp_host.store.queries.transcript import Ask, TurnEnd, TurnStart, walk
 from acp_host.store.sessions import load_tip
 from acp_host.viewer import export
@@ -29,7 +29,7 @@ HARMLESS_TAGS = {
 
 
 def exported(module, db, session_id):
-    with Database.open(db) as database, database.read() as conn:
+    with open_database(db) as database, database.read() as conn:
         return "".join(module.render(conn, session_id))
 
 
@@ -107,7 +107,7 @@ def test_html_has_everything_and_links_only_to_itself(db):
 
 @pytest.mark.parametrize("module", [markdown, export])
 def test_an_unknown_session_fails_before_any_output(module, sqlite_db):
-    with Database.open(sqlite_db) as database, database.read() as conn:
+    with open_database(sqlite_db) as database, database.read() as conn:
         pieces = module.render(conn, "missing")
         with pytest.raises(UnknownSessionError):
             next(pieces)
@@ -118,7 +118,7 @@ def test_memory_does_not_grow_with_the_session(module, sqlite_db):
     peaks = []
     for turns in (1, 26, 65):  # the first warms the caches
         log = long(f"s{turns}", turns, 40).save(sqlite_db)
-        with Database.open(sqlite_db) as database, database.read() as conn:
+        with open_database(sqlite_db) as database, database.read() as conn:
             tracemalloc.start()
             for _ in module.render(conn, log.id):
                 pass
@@ -130,7 +130,7 @@ def test_memory_does_not_grow_with_the_session(module, sqlite_db):
 def test_the_walk_shows_a_session_as_it_stood(db):
     log = realistic().save(db)
     answered = next(event.seq for event in log.events if event.kind == "_host/answered")
-    with Database.open(db) as database, database.read() as conn:
+    with open_database(db) as database, database.read() as conn:
         key = load_tip(conn, log.id).key
         *before, ask = walk(conn, key, answered - 1)
         assert (ask.title, ask.outcome) == ("Run pytest tests/billing?", None)

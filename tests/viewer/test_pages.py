@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from acp_host.conversation.asks import ELICITATION
 from acp_host.conversation.events import Fact
-from acp_host.store.database import Database
+from acp_host.store.opening import open_database
 from acp_host.store.tables import permissions
 from acp_host.viewer.rendering import link
 from acp_host.viewer.window import LIVE_PAGE, PAGE
@@ -44,7 +44,7 @@ def test_a_transcript_says_what_was_done_and_who_allowed_it(site, db):
     ):
         assert phrase in page.text
     assert "<strong>33.34, 33.33, 33.33</strong>" in page.source
-    with Database.open(db) as database, database.read() as conn:
+    with open_database(db) as database, database.read() as conn:
         deciders = conn.scalars(select(permissions.c.decided_by).order_by(permissions.c.seq)).all()
     assert re.findall(r"once by (\S+)", page.text) == deciders
 

@@ -7,9 +7,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
-from acp_host.backends.agent.link import MISSHAPEN, Link, OpenChannel
+from acp_host.backends.agent.link import MISSHAPEN, Link, OpenChannel, Receiver
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import member
@@ -19,9 +19,6 @@ from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Agent, Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks
-
-if TYPE_CHECKING:
-    from acp_host.backends.agent.relay import Relay
 
 LOGIN: Final = ("authenticate", "auth/login")  # in v1 and in v2
 LOGOUT: Final = ("logout", "auth/logout")
@@ -57,7 +54,7 @@ class Instance:
         self.peer = peer
         self.client = peer.client if peer else Client()
         self.timeout = timeout
-        self.routes: dict[str, Relay] = {}  # by the agent's ID of a session or subagent session
+        self.routes: dict[str, Receiver] = {}  # by the agent's ID of a session or subagent session
         self.loaded: set[str] = set()  # the sessions that it holds in memory
         self.has_served = False  # a session
         self.pinned = False  # by a call outside any session, which it may remember in memory alone

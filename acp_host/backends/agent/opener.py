@@ -316,7 +316,7 @@ class Opener:
 
     async def _choose_again(self, relay: Relay) -> None:
         """Bring the agent's options back to what the log says they are."""
-        options, chosen = relay.options, self._session.chosen
+        options, chosen = relay.options, self._session.state.chosen
         models = [o["configId"] for o in options.current if o.get("category") == "model"]
         # The model first, as the other options can depend on it.
         for config_id in sorted(chosen, key=lambda each: each not in models):

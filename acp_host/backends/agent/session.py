@@ -132,7 +132,7 @@ class AgentSession:
         """The agent may be about to act on the outcome, even with no client there."""
 
         async def linger() -> None:
-            async with self._session.holding():
+            with self._session.holding():
                 await asyncio.sleep(relay.activity.patience)
 
         self._lingering.spawn(linger())

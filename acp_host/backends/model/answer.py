@@ -1,10 +1,12 @@
 """One turn: the context from the log, a run of the agent, and a stop reason."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any, Final
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai import exceptions as ai
+from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import ReinjectSystemPrompt
 from pydantic_ai.messages import ModelMessage, UserPromptPart
 from pydantic_ai.toolsets import FunctionToolset
@@ -12,8 +14,8 @@ from pydantic_ai.usage import RunUsage
 from pydantic_core import to_json
 
 from acp_host.backends.model import compaction, content, context, failures
-from acp_host.backends.model.backend import Choice, ModelBackend, Resources
 from acp_host.backends.model.observer import NearlyFullError, Observer, StoppedError
+from acp_host.backends.model.resources import Choice, Resources
 from acp_host.backends.model.tool_calls import ToolCalls
 from acp_host.conversation.events import text_block
 from acp_host.conversation.fold import Entity
@@ -30,9 +32,18 @@ _INSTRUCTIONS: Final = "You are a helpful assistant in the user's editor. Answer
 _PLAIN_AGENT: Final[Agent[Any, str]] = Agent(name="model", retries=3)
 
 
+class Settings(Protocol):
+    """As given to `ModelBackend`."""
+
+    agent: AbstractAgent[Any, Any] | None
+    deps: Callable[[Turn], Any] | None
+    trusted_tools: frozenset[str]
+    max_requests: int
+
+
 class Answer:
     def __init__(
-        self, backend: ModelBackend, turn: Turn, choice: Choice, servers: list["McpServer"]
+        self, backend: Settings, turn: Turn, choice: Choice, servers: list["McpServer"]
     ) -> None:
         self._backend = backend
         self._turn = turn

@@ -1,18 +1,15 @@
 """`ModelBackend`: its settings, and what it keeps while a session is open."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
-from acp_host.backends.model.providers import Endpoint, parse_models
-from acp_host.backends.redaction import Redactor
-from acp_host.backends.spec import SpecError
+from acp_host.backends.errors import SpecError
+from acp_host.backends.model.providers import parse_models
+from acp_host.backends.model.resources import LOADER, Choice, Resources, off_loop
 from acp_host.codec import Json
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.turn import Session, Turn
@@ -22,7 +19,6 @@ if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent
     from pydantic_ai.models import Model
 
-    from acp_host.backends.model.mcp_servers import McpServer
 
 T = TypeVar("T")
 
@@ -30,9 +26,6 @@ WINDOW_VARIABLE: Final = "ACP_HOST_CONTEXT_WINDOW"
 _SMALLEST_WINDOW: Final = 512
 _MODES: Final = {"ask": "Ask before each tool call", "auto": "Run tools without asking"}
 _THINKING: Final = {name: name.title() for name in ("default", "off", "low", "medium", "high")}
-
-# One thread, because two that import the same packages can see them half made.
-_LOADER: Final = ThreadPoolExecutor(1, "acp-host-model")
 
 
 def from_spec(spec: str) -> "ModelBackend":
@@ -97,7 +90,7 @@ class ModelBackend(Backend):
 
     @asynccontextmanager
     async def open(self, session: Session) -> AsyncIterator["Resources"]:
-        _LOADER.submit(_load)  # while the user types
+        LOADER.submit(_load)  # while the user types
         async with AsyncExitStack() as stack:
             yield Resources(session, stack)
 
@@ -110,54 +103,10 @@ class ModelBackend(Backend):
             choice.model = self.models[name]
             if choice.model is None:
                 choice = await resources.connect(name, self.context_window)
-        await _off_loop(_load)
+        await off_loop(_load)
         from acp_host.backends.model.answer import Answer
 
         return await Answer(self, turn, choice, await resources.mcp_servers()).run()
-
-
-@dataclass(slots=True)
-class Choice:
-    """The model for a turn. None is the agent's own."""
-
-    model: "Model | None"
-    window: int | None
-    endpoint: Endpoint | None = None
-
-
-class Resources:
-    """One session's connections. Each is made when a turn first needs it."""
-
-    def __init__(self, session: Session, stack: AsyncExitStack) -> None:
-        self.secrets = Redactor()
-        for name, value in session.env.items():
-            if name.endswith("API_KEY"):
-                self.secrets.add_key(value.strip())
-        self.media_refused_until: dict[str, int] = {}  # a sequence number, by model
-        self._session = session
-        self._stack = stack
-        self._choices: dict[str, Choice] = {}
-        self._servers: list[McpServer] = []
-
-    async def connect(self, name: str, window: int | None) -> Choice:
-        if name not in self._choices:
-            endpoint = Endpoint.find(name, self._session.env)
-            self.secrets.add_arguments([endpoint.url])
-            model, http = await _off_loop(endpoint.connect)
-            self._stack.push_async_callback(http.aclose)
-            window = window or await endpoint.served_window(http)
-            self._choices[name] = Choice(model, window, endpoint)
-        return self._choices[name]
-
-    async def mcp_servers(self) -> list["McpServer"]:
-        if self._session.mcp_servers and not self._servers:
-            await _off_loop(lambda: import_module(f"{__package__}.mcp_servers"))
-            from acp_host.backends.model.mcp_servers import McpServer, close_all
-
-            session = self._session
-            self._servers = [McpServer(each, session, self.secrets) for each in session.mcp_servers]
-            self._stack.push_async_callback(close_all, self._servers)
-        return self._servers
 
 
 def _load() -> None:
@@ -165,10 +114,6 @@ def _load() -> None:
 
     pydantic_ai.BANNER_ENABLED = False  # its banner also asks pydantic.dev for news
     import_module(f"{__package__}.answer")
-
-
-async def _off_loop(work: Callable[[], T]) -> T:
-    return await asyncio.wrap_future(_LOADER.submit(work))
 
 
 def _select(config_id: str, name: str, category: str, values: dict[str, str]) -> Json:

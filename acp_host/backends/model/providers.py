@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Literal
 from urllib.parse import urlsplit
 
-from acp_host.backends.spec import SpecError
+from acp_host.backends.errors import SpecError
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 
 if TYPE_CHECKING:

@@ -6,8 +6,9 @@ import sys
 from abc import ABC, abstractmethod
 from codecs import getincrementaldecoder
 from collections import deque
+from collections.abc import Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import click
 
@@ -18,9 +19,6 @@ from acp_host.render.wording import visible
 from acp_host.tasks import Signal
 from acp_host.transports.stdio import read_chunks
 
-if TYPE_CHECKING:
-    from acp_host.cli.chat.session import ChatSession
-
 
 @dataclass(frozen=True, slots=True)
 class Query:
@@ -30,10 +28,16 @@ class Query:
     choices: tuple[str, ...] = ()
 
 
+class Asking(Protocol):
+    @property
+    def questions(self) -> Sized:
+        """Those that wait for the user."""
+
+
 class Console(ABC):
     page: Page
     renderer: Renderer
-    session: "ChatSession"
+    session: Asking
     interactive: bool  # whether a person is typing
     echoes: bool  # whether the user's own prompts belong on the page
 

@@ -27,6 +27,7 @@ from prompt_toolkit.styles import Style
 from acp_host.cli import describe
 from acp_host.cli.chat import slash
 from acp_host.cli.chat.console import Console, Query
+from acp_host.cli.chat.session import ChatSession
 from acp_host.cli.page import Screen, paint
 from acp_host.cli.render import Renderer
 from acp_host.cli.terminal import safe_line
@@ -47,6 +48,7 @@ class Editor(Console, Completer):
     interactive = True
     echoes = True
     page: Screen
+    session: ChatSession
 
     def __init__(self) -> None:
         super().__init__()

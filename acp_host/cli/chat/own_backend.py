@@ -11,8 +11,9 @@ from acp_host.cli.recipes import Recipe
 from acp_host.locations import default_database
 from acp_host.render.wording import visible
 from acp_host.store import sessions
-from acp_host.store.database import Connection, Database
+from acp_host.store.database import Connection
 from acp_host.store.errors import NoDatabaseError
+from acp_host.store.opening import open_database
 from acp_host.store.sessions import SessionInfo
 
 
@@ -27,7 +28,7 @@ def find(db: str | None, prefix: str | None, command: list[str]) -> Found | None
     `command` reopens a session, once its ID and a backend follow.
     """
     try:
-        database = Database.open(default_database() if db is None else db, create=False)
+        database = open_database(default_database() if db is None else db, create=False)
     except NoDatabaseError:
         return None
     with database, database.read() as conn:

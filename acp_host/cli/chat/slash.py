@@ -1,14 +1,12 @@
 """The commands that `chat` runs itself. Any other goes to the agent as a prompt."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from acp_host.cli.chat.questions import boolean, pick
+from acp_host.cli.chat.session import ChatSession
 from acp_host.codec import Json
 from acp_host.conversation.config import choices
-
-if TYPE_CHECKING:
-    from acp_host.cli.chat.session import ChatSession
 
 _OWN: Final = {
     "/help": "Show commands and keys",
@@ -27,7 +25,7 @@ _KEYS: Final = {
 }
 
 
-async def run(session: "ChatSession", line: str) -> bool:
+async def run(session: ChatSession, line: str) -> bool:
     """Run a line if it is one of our commands. Raises ValueError or RpcError if that fails."""
     name, _, rest = line.strip().partition(" ")
     match name.casefold():
@@ -54,7 +52,7 @@ def as_prompt(line: str) -> str:
     return line[1:] if line.startswith("//") and line.split()[0][1:] in _OWN else line
 
 
-def completions(session: "ChatSession", typed: str) -> Iterator[tuple[str, str]]:
+def completions(session: ChatSession, typed: str) -> Iterator[tuple[str, str]]:
     if not typed.startswith("/"):
         return
     known = _agent_commands(session) | _OWN
@@ -67,7 +65,7 @@ def completions(session: "ChatSession", typed: str) -> Iterator[tuple[str, str]]
     yield from ((text, about) for text, about in known.items() if text.startswith(typed))
 
 
-def _agent_commands(session: "ChatSession") -> dict[str, str]:
+def _agent_commands(session: ChatSession) -> dict[str, str]:
     names = (f"/{command.get('name')}" for command in session.commands)
     return {
         f"/{name}" if name in _OWN else name: str(command.get("description") or "")
@@ -75,7 +73,7 @@ def _agent_commands(session: "ChatSession") -> dict[str, str]:
     }
 
 
-def _help(session: "ChatSession") -> None:
+def _help(session: ChatSession) -> None:
     sections = {"The agent's commands": _agent_commands(session), "Chat commands": _OWN}
     if session.console.echoes:
         sections["Keys"] = _KEYS
@@ -83,7 +81,7 @@ def _help(session: "ChatSession") -> None:
         _table(session, heading, rows)
 
 
-def _table(session: "ChatSession", heading: str, rows: dict[str, str]) -> None:
+def _table(session: ChatSession, heading: str, rows: dict[str, str]) -> None:
     if rows:
         session.console.renderer.note(heading, "bold")
         width = max(10, *map(len, rows))
@@ -102,7 +100,7 @@ def _current(option: Json) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
-async def _config(session: "ChatSession", arguments: str) -> None:
+async def _config(session: ChatSession, arguments: str) -> None:
     options = {option["configId"]: option for option in session.config_options}
     if not options:
         if arguments:

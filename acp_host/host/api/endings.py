@@ -8,7 +8,8 @@ from acp_host.conversation import turns
 from acp_host.conversation.events import NOTICE_META, text_block
 from acp_host.conversation.fold import Key
 from acp_host.protocol import to_v1
-from acp_host.protocol.errors import RpcError
+from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.store.errors import StoreError
 from acp_host.store.journal import Journal
 
 STOP_REASONS: Final = (*to_v1.STOP_REASONS, "error")
@@ -16,6 +17,10 @@ STOP_REASONS: Final = (*to_v1.STOP_REASONS, "error")
 
 def failure(error: RpcError) -> Json:
     return {"stopReason": "error", "error": error.as_json()}
+
+
+def outage_error(cause: StoreError) -> RpcError:
+    return RpcError(INTERNAL_ERROR, f"The turn could not be saved, so it was stopped: {cause}")
 
 
 def finish(journal: Journal, keys: Iterable[Key], status: str) -> None:

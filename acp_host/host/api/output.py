@@ -3,21 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, Final, NoReturn
+from typing import Any, Final, NoReturn
 
 from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation import asks
 from acp_host.conversation.events import Fact, chunk_text, objects, text_block
 from acp_host.conversation.fold import Entity, checked_id, regresses
 from acp_host.host.api import endings
+from acp_host.host.api.owner import Owner
 from acp_host.host.api.validation import check_permission_options, must_await
-from acp_host.host.session import client_calls
 from acp_host.protocol import from_v1
 from acp_host.store import history
 from acp_host.store.journal import checked, new_id
-
-if TYPE_CHECKING:
-    from acp_host.host.session.runner import Runner
 
 ALLOW_OR_REJECT: Final = (
     {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
@@ -50,9 +47,9 @@ class Output:
 
     _outlives_turn = False  # whether its questions stay open when a turn ends
 
-    def __init__(self, runner: "Runner") -> None:
-        self._runner = runner
-        self._journal = runner.journal
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._journal = owner.journal
         self._ended = False
 
     @property
@@ -177,31 +174,29 @@ class Output:
         await self._check()
         if method not in (asks.PERMISSION, asks.ELICITATION):
             raise ValueError(f"{method} is neither a permission request nor an elicitation")
-        live = self._runner.live
-        if live.creating:
+        session_id = self._owner.session_id
+        if not self._owner.is_announced:
             return asks.no_answer(method)  # its only client does not know of the session yet
         # Clients apply the subject as a patch, so the log and the other clients get it too.
         if (call := asks.subject_tool_call(params)) and len(call) > 1:
-            child = params.get("sessionId", live.id)
+            child = params.get("sessionId", session_id)
             update = {**call, "sessionUpdate": "tool_call_update"}
-            await self.emit(update, child="" if child == live.id else child)
-        return await self._runner.questions.ask(method, params, self._outlives_turn)
+            await self.emit(update, child="" if child == session_id else child)
+        return await self._owner.ask(method, params, self._outlives_turn)
 
     def offers(self, method: str) -> bool:
         """Whether an attached client serves an `fs/*` or `terminal/*` method."""
-        return client_calls.provider(self._runner, method) is not None
+        return self._owner.offers(method)
 
     async def request(self, method: str, params: Json | None = None) -> Any:
         """Call `fs/*`, `terminal/*` or a `_`-prefixed method on a client that offers it."""
         await self._check()
-        return await client_calls.request(self._runner, method, params or {})
+        return await self._owner.request(method, params or {})
 
     async def notify(self, method: str, params: Json) -> None:
         """Send a notification that is no session update to this process's clients. Not logged."""
         await self.flush()
-        for attachment in self._runner.live.attachments:
-            if not method.startswith("elicitation/") or "url" in attachment.peer.client.features:
-                attachment.peer.notify(method, params, attachment.live.id)
+        self._owner.notify(method, params)
 
     async def flush(self) -> None:
         """Wait until everything so far is on disk."""
@@ -218,15 +213,15 @@ class Output:
     async def recall(self, name: str) -> Any:
         """What `remember` last kept under a name, or None."""
         await self.flush()
-        live, key = self._runner.live, ("", "note", checked_id(name, "name"))
-        note = await live.host.store.reading(lambda conn: history.find(conn, live.key, key))
+        key = ("", "note", checked_id(name, "name"))
+        note = await self._owner.read(lambda conn, session: history.find(conn, session, key))
         return note.update["value"] if note else None
 
     async def _history(self, until: int, after: int, notes: bool) -> list[Entity]:
         await self.flush()
-        live, hidden = self._runner.live, ("cursor",) if notes else ("cursor", "note")
-        found = await live.host.store.reading(
-            lambda conn: list(history.transcript(conn, live.key, until, after))
+        hidden = ("cursor",) if notes else ("cursor", "note")
+        found = await self._owner.read(
+            lambda conn, session: list(history.transcript(conn, session, until, after))
         )
         return [entity for entity in found if entity.type not in hidden and not entity.is_notice]
 
@@ -249,8 +244,7 @@ class Output:
         match update["sessionUpdate"]:
             case "state_update" if not child:
                 if isinstance(update.get("background"), list):
-                    self._runner.background = objects(update["background"])
-                    self._runner.report_state()
+                    self._owner.set_background(objects(update["background"]))
                 return None
             case "session_info_update" if not child and self._journal.state.titled_by_user:
                 update.pop("title", None)

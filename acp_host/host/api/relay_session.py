@@ -2,23 +2,19 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractContextManager
 from time import time
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote, note_name
 from acp_host.conversation.events import Fact, fork_point
 from acp_host.conversation.state import State, idle
+from acp_host.host.api.owner import Origin, Owner
 from acp_host.host.api.turn import Purpose, Session
-from acp_host.host.session import belonging, creation
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import history
 from acp_host.store.journal import checked
-
-if TYPE_CHECKING:
-    from acp_host.host.client.attachment import Attachment
-    from acp_host.host.session.runner import Runner
 
 MASK: Final = "[hidden]"
 SECRET_NAME: Final = re.compile("key|token|secret|pass|cred|auth|cookie", re.IGNORECASE)
@@ -47,21 +43,17 @@ def relayed(to: str, method: str, **parts: Any) -> Json:
 
 
 class RelaySession(Session):
-    def __init__(self, runner: "Runner", origin: "Attachment | None", purpose: Purpose) -> None:
-        super().__init__(runner, origin, purpose)
+    def __init__(self, owner: Owner, origin: Origin | None, purpose: Purpose) -> None:
+        super().__init__(owner, origin, purpose)
         self.purpose = purpose
         self.extra = origin.extra if origin else {}  # of the client's request to open it
-        self.listed = origin.connection.agent_sessions.importing if origin else {}
+        self.listed = origin.listed if origin else {}
         self.prompted = False
         self._result: Json = {}
 
     @property
     def state(self) -> State:
         return self._journal.state
-
-    @property
-    def chosen(self) -> Json:
-        return belonging.chosen(self.state)
 
     async def agent_note(self, names: tuple[str, ...]) -> AgentNote | None:
         for name in (*map(note_name, names), NOTE_PREFIX):
@@ -71,23 +63,19 @@ class RelaySession(Session):
 
     async def exchanges(self) -> list[tuple[str, str]]:
         await self.flush()
-        live = self._runner.live
-        return await live.host.store.reading(lambda conn: history.exchanges(conn, live.key))
+        return await self._owner.read(history.exchanges)
 
     async def keep(self, note: AgentNote) -> None:
         await self.remember(note_name(note.agent), note._asdict())
 
     async def take_id(self, agent_id: str) -> None:
         """Call a new session what the agent calls it, so that it opens without the host too."""
-        if self._runner.live.creating and _SAFE_ID.fullmatch(agent_id):
-            await creation.rename(self._runner.live, agent_id)
+        if not self._owner.is_announced and _SAFE_ID.fullmatch(agent_id):
+            await self._owner.rename(agent_id)
 
     async def hand_to(self, names: tuple[str, ...]) -> None:
         await self.flush()
-        if not await belonging.belongs(self._runner.live, names):
-            belonging.hand_to(self._journal, names[0], {})
-        elif self.state.settings.get("backend") != names[0]:
-            self._journal.add({"sessionUpdate": Fact.SETTINGS, "backend": names[0]})
+        await self._owner.hand_to(names)
 
     def keep_setup(self, fields: Json) -> None:
         """Keep the rest of the agent's answer to new or load, for loads that the log answers."""
@@ -95,7 +83,7 @@ class RelaySession(Session):
         if not self._ended and (kept := masked(fields)) != self.state.settings.get("setup", {}):
             self._journal.add({"sessionUpdate": Fact.SETTINGS, "setup": kept})
 
-    def outdated(self, origin: "Attachment | None") -> bool:
+    def outdated(self, origin: Origin | None) -> bool:
         """Each client has its own agent process, which has that client's login and providers."""
         if origin and self.peer and origin.peer is not self.peer:
             if origin.peer.standing and origin.peer.standing != self.peer.standing:
@@ -141,10 +129,10 @@ class RelaySession(Session):
         if self.state.in_turn:
             yield "", idle()
 
-    def holding(self) -> AbstractAsyncContextManager[object]:
+    def holding(self) -> AbstractContextManager[object]:
         """Keeps the session open in the agent, even if every client leaves."""
-        return self._runner.live.host.using(self._runner.live)
+        return self._owner.in_use()
 
     async def prompt_held(self) -> None:
         """Wait until a prompt is waiting for the running turn to end."""
-        await self._runner.live.changed.until(lambda: self.state.held)
+        await self._owner.prompt_held()

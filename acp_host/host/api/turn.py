@@ -2,20 +2,16 @@
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation.events import text_of
 from acp_host.conversation.fold import Entity
 from acp_host.host.api.output import Output
+from acp_host.host.api.owner import Origin, Owner
 from acp_host.host.api.peer import Peer
 from acp_host.protocol.capabilities import Client
 from acp_host.store import history
-
-if TYPE_CHECKING:
-    from acp_host.host.client.attachment import Attachment
-    from acp_host.host.session.runner import Runner
-
 
 Reply = Callable[["Turn"], Awaitable[str | None]]
 # Why a backend opens a session. A "cut" is a fork that leaves out some of its source's turns.
@@ -27,9 +23,9 @@ class Session(Output):
 
     _outlives_turn = True
 
-    def __init__(self, runner: "Runner", origin: "Attachment | None", purpose: Purpose) -> None:
-        super().__init__(runner)
-        state = runner.state
+    def __init__(self, owner: Owner, origin: Origin | None, purpose: Purpose) -> None:
+        super().__init__(owner)
+        state = owner.journal.state
         self.is_new = purpose == "new"  # opened for `session/new`, not for later work
         self.resource: Any = None  # what `Backend.open` yielded
         self.additional_directories: list[str] = state.settings.get("additionalDirectories") or []
@@ -46,7 +42,7 @@ class Session(Output):
 
     @property
     def id(self) -> str:
-        return self._runner.live.id
+        return self._owner.session_id
 
     @property
     def commands(self) -> list[Json]:
@@ -68,27 +64,26 @@ class Session(Output):
     async def taken_ids(self) -> set[str]:
         """The IDs of everything in the log. An update with one of them changes what has it."""
         await self.flush()
-        live = self._runner.live
-        return await live.host.store.reading(lambda conn: history.ids(conn, live.key))
+        return await self._owner.read(history.ids)
 
     def end_background(self) -> None:
         """Report that all the work listed as `background` has stopped."""
         if not self._ended and not self._journal.failure:
-            self._runner.end_background()
+            self._owner.end_background()
 
     def start_turn(self, work: Reply) -> None:
         """Run a turn that no prompt asked for, as soon as no other is running."""
         if not self._ended:
-            self._runner.enqueue_unprompted(work)
+            self._owner.start_turn(work)
 
     def result(self) -> Json:
         """For the host: what the backend adds to the response that announces the session."""
         return {"_meta": self.result_meta} if self.result_meta else {}
 
-    def outdated(self, origin: "Attachment | None") -> bool:
+    def outdated(self, origin: Origin | None) -> bool:
         """For the host: whether a client has since asked for other directories, prompt or tools."""
         settings = self._journal.state.settings
-        return not self._runner.background and (
+        return not self._owner.background and (
             self._opened_in != self.cwd
             or self.additional_directories != (settings.get("additionalDirectories") or [])
             or self.system_prompt != settings.get("systemPrompt")
@@ -103,10 +98,8 @@ class Turn(Output):
     message_id: str  # the prompt's
     number: int  # from 1
 
-    def __init__(
-        self, runner: "Runner", blocks: list[Json], actor: str | None, extra: Json
-    ) -> None:
-        super().__init__(runner)
+    def __init__(self, owner: Owner, blocks: list[Json], actor: str | None, extra: Json) -> None:
+        super().__init__(owner)
         self.actor = actor
         self.extra = extra  # the prompt's `_meta`, and fields that the host does not know
         self.meta: Json | None = extra.get("_meta")
@@ -114,13 +107,12 @@ class Turn(Output):
         self.result_meta: Json | None = None
         self.result_extra: Json = {}
         self._blocks = blocks
-        self._before = runner.state.head
+        self._before = owner.journal.state.head
 
     @property
     def peer(self) -> Peer | None:
         """The client that sent the prompt, if it did so through this process."""
-        origin = self._runner.live.origins.get(self.message_id)
-        return origin.peer if origin else None
+        return self._owner.sender(self.message_id)
 
     @property
     def blocks(self) -> list[Json]:

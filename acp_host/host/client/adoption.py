@@ -3,33 +3,30 @@
 import os.path
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
 from acp_host.conversation.fold import is_id
 from acp_host.host.client.agent_sessions import alias
 from acp_host.host.client.attachment import Attachment
+from acp_host.host.client.state import ClientState
 from acp_host.host.session import creation
-from acp_host.host.session.hosted import LiveSession
+from acp_host.host.session.hosted import HostedSession
 from acp_host.protocol.errors import NOT_FOUND, RpcError
 from acp_host.protocol.requests import NewSession
 from acp_host.store import agents
 from acp_host.store.errors import ConflictError
 
-if TYPE_CHECKING:
-    from acp_host.host.client.connection import Connection
-
 
 @asynccontextmanager
 async def session(
-    connection: "Connection",
+    connection: ClientState,
     session_id: str,
     request: NewSession | None = None,
     agent_id: str | None = None,
-) -> AsyncIterator[LiveSession]:
-    """Like `Host.session`. `request` is how the client wants it opened, if it does."""
-    host, caller, agent = connection.host, connection.peer.caller, connection.capabilities.agent
+) -> AsyncIterator[HostedSession]:
+    """Like `Registry.open`. `request` is how the client wants it opened, if it does."""
+    caller, agent = connection.peer.caller, connection.capabilities.agent
     async with AsyncExitStack() as stack:
         adopts = connection.lenient and agent and (agent.can("load") or agent.can("resume"))
         if adopts and await _is_unlogged(connection, session_id):
@@ -39,20 +36,20 @@ async def session(
                 request = request or NewSession.read({"cwd": row["cwd"]}, lenient=True)
             if request:
                 await _adopt(connection, session_id, agent_id or session_id, request, stack)
-        yield await stack.enter_async_context(host.session(session_id, caller))
+        yield await stack.enter_async_context(connection.sessions.open(session_id, caller))
 
 
 @contextmanager
-def stand_in(connection: "Connection", live: LiveSession) -> Iterator[Attachment]:
+def stand_in(connection: ClientState, hosted: HostedSession) -> Iterator[Attachment]:
     """An attachment that is sent nothing. It tells the backend which client it serves."""
-    attachment = Attachment(connection, live)
+    attachment = connection.attach(hosted)
     try:
         yield attachment
     finally:
         attachment.detach()
 
 
-async def listed_as(connection: "Connection", session_id: str) -> Json | None:
+async def listed_as(connection: ClientState, session_id: str) -> Json | None:
     """The agent's row for what the host lists under this ID."""
     agent = connection.capabilities.agent
     if not (agent and agent.can("list")):
@@ -62,17 +59,17 @@ async def listed_as(connection: "Connection", session_id: str) -> Json | None:
     return rows.get(session_id) or next(aliased, None)
 
 
-async def _is_unlogged(connection: "Connection", session_id: str) -> bool:
+async def _is_unlogged(connection: ClientState, session_id: str) -> bool:
     if await _settled(connection, session_id) or not is_id(session_id):
         return False
-    if await connection.host.store.reading(lambda conn: agents.in_use(conn, [session_id])):
+    if await connection.store.reading(lambda conn: agents.in_use(conn, [session_id])):
         await _settled(connection, session_id)
         return False
     return True
 
 
 async def _adopt(
-    connection: "Connection",
+    connection: ClientState,
     session_id: str,
     agent_id: str,
     request: NewSession,
@@ -82,30 +79,32 @@ async def _adopt(
     await _refuse_a_second_copy(connection, session_id, agent_id)
     if await _settled(connection, session_id):
         return
-    live = await stack.enter_async_context(connection.host.new_session(session_id))
+    hosted = await stack.enter_async_context(connection.sessions.new(session_id))
     note = AgentNote(session_id, connection.peer.backend_names[0], agent_id, 0)
     settings: Json = {"cwd": os.path.normpath(request.cwd)}
     settings["additionalDirectories"] = request.additional_directories or []
-    with stand_in(connection, live) as attachment:
+    with stand_in(connection, hosted) as attachment:
         attachment.set_up(request, {})
         try:
-            await creation.create(live, attachment, settings, note)
+            await creation.create(hosted, attachment, settings, note)
         except ConflictError:  # another process has just adopted it
-            del connection.host.sessions[session_id]
+            del connection.sessions[session_id]
 
 
-async def _settled(connection: "Connection", session_id: str) -> bool:
+async def _settled(connection: ClientState, session_id: str) -> bool:
     """Whether the session is in memory, once any adoption that is under way has ended."""
-    if live := connection.host.sessions.get(session_id):
-        await live.changed.until(lambda: not live.creating)
-    return live is not None
+    if hosted := connection.sessions.get(session_id):
+        await hosted.changed.until(lambda: not hosted.creating)
+    return hosted is not None
 
 
-async def _refuse_a_second_copy(connection: "Connection", session_id: str, agent_id: str) -> None:
-    host, names = connection.host, connection.peer.backend_names
-    known = await host.store.reading(lambda conn: agents.session_ids(conn, names, [agent_id]))
+async def _refuse_a_second_copy(connection: ClientState, session_id: str, agent_id: str) -> None:
+    names = connection.peer.backend_names
+    known = await connection.store.reading(lambda conn: agents.session_ids(conn, names, [agent_id]))
     if (logged := known.get(agent_id, session_id)) != session_id:
-        async with host.session(logged, connection.peer.caller):  # unless that is deleted
+        async with connection.sessions.open(
+            logged, connection.peer.caller
+        ):  # unless that is deleted
             raise RpcError(
                 NOT_FOUND, f"The log has this session as {logged}: open it from the list"
             )

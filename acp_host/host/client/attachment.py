@@ -5,18 +5,20 @@ It reacts to committed events alone, so it behaves alike whichever process wrote
 
 import asyncio
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import anyio
 
 from acp_host.codec import Json
 from acp_host.conversation import asks
-from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, unwrap
+from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, member, unwrap
 from acp_host.conversation.state import State
+from acp_host.host.api.peer import Peer
 from acp_host.host.client import replay, trust
 from acp_host.host.client.call import Call
+from acp_host.host.session.hosted import HostedSession
 from acp_host.protocol import errors, to_v1
-from acp_host.protocol.dialect import SharedFrames
+from acp_host.protocol.dialect import Dialect, SharedFrames
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Response
@@ -24,20 +26,26 @@ from acp_host.protocol.requests import NewSession
 from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader
 
-if TYPE_CHECKING:
-    from acp_host.host.client.connection import Connection
-    from acp_host.host.session.hosted import LiveSession
-
 _RETRY_DELAY: Final = 0.5
 _FOR_THE_AGENT: Final = {"additional_directories", "system_prompt"}
 _IN_SETUP: Final = ("config_option_update", "available_commands_update")
 
 
 class Attachment:
-    def __init__(self, connection: "Connection", live: "LiveSession") -> None:
-        self.live = live
-        self.peer = connection.peer
-        self.dialect = connection.dialect_for(live.id)
+    def __init__(
+        self,
+        hosted: HostedSession,
+        peer: Peer,
+        dialect: Dialect,
+        announced: dict[str, "Attachment"],
+        lenient: bool,
+        listed: dict[str, Json],
+    ) -> None:
+        """It enters itself in `announced`, its connection's table, once its client is answered."""
+        self.hosted = hosted
+        self.peer = peer
+        self.dialect = dialect
+        self.listed = listed
         self.mcp_servers: list[Json] = []  # in memory only: they hold secrets
         self.extra: Json = {}  # `_meta` and unknown fields, which may hold secrets too
         self.deferred: Json | None = None  # its settings, while the session is another backend's
@@ -46,7 +54,8 @@ class Attachment:
         self.passed: set[str] = set()  # asks that this client will not answer
         self.children: set[str] = set()
         self.detached = False
-        self.connection = connection
+        self._announced = announced
+        self._lenient = lenient
         self._unused_servers: list[Json] = []
         self._values: Json = {}
         self._cursor = 0
@@ -55,12 +64,34 @@ class Attachment:
         self._setup_seq = 0
         self._catching_up: asyncio.Task[None] | None = None
         self._asking: dict[str, int] = {}  # ask ID -> request ID
-        live.attach(self)
+        hosted.attach(self)
 
     @property
     def present(self) -> bool:
         """Whether someone is there to watch the work and answer questions."""
         return self.peer.listening and not self._leaving and not self.peer.caller.read_only
+
+    @property
+    def _recipient(self) -> replay.Recipient:
+        return replay.Recipient(
+            self.hosted, self.dialect, self.peer.outbox, self.children, lambda: self.detached
+        )
+
+    def lends(self, actor: str | None = None) -> bool:
+        """An admin who looks in on a user's session does not lend it their files or shell."""
+        caller, usable = self.peer.caller, self.present and not self.detached
+        return usable and (caller.owner == self.hosted.state.owner or caller.name == actor)
+
+    def address(self, session_id: str) -> None:
+        self.dialect.address(session_id)
+
+    async def call(self, method: str, params: Json) -> Any:
+        """Make a request of the client, for the session's backend."""
+        route = self.hosted.id if self.hosted.id in self._announced else None
+        result = await self.peer.request(method, params, route)
+        if method == "terminal/create" and isinstance(self.dialect, V1Dialect):
+            self.dialect.own_terminals.add(str(member(result, "terminalId")))
+        return result
 
     def set_up(self, request: NewSession, values: Json) -> None:
         self._values = values
@@ -69,7 +100,7 @@ class Attachment:
             self._unused_servers = request.mcp_servers or []
             return
         self.mcp_servers, self.extra = request.mcp_servers or [], request.extra
-        if self.connection.lenient:  # advertised or not
+        if self._lenient:  # advertised or not
             given = request.model_dump(by_alias=True, exclude_none=True, include=_FOR_THE_AGENT)
             self.extra |= given
         else:
@@ -77,36 +108,36 @@ class Attachment:
 
     async def configure_at_start(self) -> None:
         """Set the options that came with the request to open the session."""
-        live, (values, self._values) = self.live, (self._values, {})
+        hosted, (values, self._values) = self.hosted, (self._values, {})
         for name, value in values.items():
             try:
-                if live.state.config.get(name, ...) != value:
-                    await live.submit(
+                if hosted.state.config.get(name, ...) != value:
+                    await hosted.submit(
                         "configure", self.peer.caller.name, {"values": {name: value}}, self
                     )
             except RpcError:
-                if not self.connection.lenient:  # an agent ignores those that it cannot take
+                if not self._lenient:  # an agent ignores those that it cannot take
                     raise
 
     async def take_over(self) -> None:
         """This client's prompt is about to give the session to its backend, if another has it."""
         settings, self.deferred = self.deferred, None
         if settings:
-            await self.live.reopen(self.peer.caller.name, settings)
+            await self.hosted.reopen(self.peer.caller.name, settings)
 
     async def submit(self, verb: str, *, wait: bool = True, **fields: Any) -> Json:
         """Run a command. With `wait`, what it caused is in the outbox when this returns."""
-        result = await self.live.submit(verb, self.peer.caller.name, fields, self)
-        head = self.live.state.head
-        await self.live.changed.until(lambda: not wait or self._cursor >= head or self.detached)
+        result = await self.hosted.submit(verb, self.peer.caller.name, fields, self)
+        head = self.hosted.state.head
+        await self.hosted.changed.until(lambda: not wait or self._cursor >= head or self.detached)
         return result
 
     async def start_new(self, call: Call, result: Json) -> None:
         """Answer `session/new` first: clients drop updates for a session they do not know yet."""
-        state = self.live.state
+        state = self.hosted.state
         self._setup_seq = state.head
-        self._cursor = 0 if state.head > self.live.quiet_until else state.head
-        self._answer_setup(call, state, {"sessionId": self.live.id, **result})
+        self._cursor = 0 if state.head > self.hosted.quiet_until else state.head
+        self._answer_setup(call, state, {"sessionId": self.hosted.id, **result})
 
     async def start(self, call: Call, after: int | None, result: Json) -> None:
         """Replay what follows `after`, answer, and go on from the very next event."""
@@ -116,17 +147,17 @@ class Attachment:
             if self._catching_up:
                 self._catching_up.cancel()
                 await asyncio.wait([self._catching_up])
-            state = self.live.state.copy()
+            state = self.hosted.state.copy()
             if resynchronizing:
                 await self._read_log(state.head, silently=after is not None)
             self._cursor = state.head
-            await replay.send(self, state, after, call.route, resynchronizing)
+            await replay.send(self._recipient, state, after, call.route, resynchronizing)
         except Exception:
             if resynchronizing:
                 self._stream()
             raise
         if self.detached or state.deleted_at is not None:
-            raise errors.session_not_found(self.live.id)
+            raise errors.session_not_found(self.hosted.id)
         current = self.dialect.current(state)
         is_fork = "sessionId" in result
         self.peer.outbox.put(b"" if is_fork else current, call.route)
@@ -149,19 +180,19 @@ class Attachment:
         idle = {"state": "idle", "stopReason": "error", "error": error.as_json()}
         if self._streaming:
             self._put(self.dialect.frames({"sessionUpdate": "state_update", **idle}))
-            self._end_prompt(self.live.state.prompt_id, idle)
+            self._end_prompt(self.hosted.state.prompt_id, idle)
 
     async def see_turns_out(self) -> None:
         """Wait until this client's turns are whole in its outbox: v2 answers a prompt earlier."""
-        live = self.live
-        await live.changed.until(lambda: self not in live.origins.values() or self.detached)
-        head = live.state.head
-        await live.changed.until(lambda: self._cursor >= head or self.detached)
+        hosted = self.hosted
+        await hosted.changed.until(lambda: self not in hosted.origins.values() or self.detached)
+        head = hosted.state.head
+        await hosted.changed.until(lambda: self._cursor >= head or self.detached)
 
     async def leave(self) -> bool:
         """Stop counting as present. Returns whether no other client is, in any process."""
         self._leaving = True
-        return not await self.live.others_present()
+        return not await self.hosted.others_present()
 
     def detach(self) -> None:
         if self.detached:
@@ -173,24 +204,24 @@ class Attachment:
             self._stop_asking(ask_id)
         for prompt_id in list(self.prompts):
             self._drop_prompt(prompt_id, "cancelled")
-        if self.connection.attachments.get(self.live.id) is self:
-            del self.connection.attachments[self.live.id]
-        self.live.detach(self)
+        if self._announced.get(self.hosted.id) is self:
+            del self._announced[self.hosted.id]
+        self.hosted.detach(self)
 
     def _answer_setup(self, call: Call, state: State, result: Json) -> None:
         call.respond(self.dialect.setup(state) | result)
         self._put(self.dialect.after_setup(state))
         self._put(trust.unused_servers_notice(self.dialect, self._unused_servers, not state.turns))
-        self.connection.attachments[self.live.id] = self
+        self._announced[self.hosted.id] = self
         self._stream()
 
     def _put(self, frames: bytes) -> None:
-        self.peer.outbox.put(frames, self.live.id)
+        self.peer.outbox.put(frames, self.hosted.id)
 
     def _stream(self) -> None:
         self._streaming = not self.detached
-        if self._streaming and self._cursor < self.live.state.head:
-            self._catching_up = self.live.host.tasks.spawn(self._catch_up())
+        if self._streaming and self._cursor < self.hosted.state.head:
+            self._catching_up = self.hosted.tasks.spawn(self._catch_up())
             self._catching_up.add_done_callback(self._caught_up)
 
     def _caught_up(self, task: asyncio.Task[None]) -> None:
@@ -200,19 +231,19 @@ class Attachment:
 
     async def _catch_up(self) -> None:
         try:
-            await self._read_log(self.live.state.head)
+            await self._read_log(self.hosted.state.head)
         except StoreError:
             await anyio.sleep(_RETRY_DELAY)
 
     async def _read_log(self, until: int, silently: bool = False) -> None:
-        reader = LogReader(self.live.key, self._cursor)
+        reader = LogReader(self.hosted.key, self._cursor)
         while self._cursor < until and not self.detached:
             await self.peer.outbox.room()
-            entries = await self.live.host.store.reading(partial(reader.page, until=until))
+            entries = await self.hosted.store.reading(partial(reader.page, until=until))
             if not entries:
-                raise StoreError(f"The log of session {self.live.id} has lost its events")
+                raise StoreError(f"The log of session {self.hosted.id} has lost its events")
             self._deliver(entries, {}, silently)
-            self.live.changed.notify()
+            self.hosted.changed.notify()
 
     def _deliver(self, entries: list[Entry], shared: SharedFrames, silently: bool = False) -> None:
         for entry in entries:
@@ -250,7 +281,7 @@ class Attachment:
             case Fact.ANSWERED:
                 self._stop_asking(fact["askId"])
             case Fact.DELETED | Fact.ARCHIVED:
-                if event.actor != self.peer.caller.name or not self.live.is_submitting(self):
+                if event.actor != self.peer.caller.name or not self.hosted.is_submitting(self):
                     title = f"This session was {event.kind.removeprefix(FACT_PREFIX)}"
                     notice = {"sessionUpdate": "notice", "severity": "warning", "title": title}
                     self._put(self.dialect.frames(notice))
@@ -277,7 +308,7 @@ class Attachment:
                 call.fail(RpcError(errors.CANCELLED, f"The prompt was {reason} before it ran"))
 
     def _ask(self, ask_id: str) -> None:
-        ask = self.live.state.asked.get(ask_id)
+        ask = self.hosted.state.asked.get(ask_id)
         if ask is None or not self.present:
             return
         self._stop_asking(ask_id)
@@ -286,19 +317,19 @@ class Attachment:
         else:
             answered = partial(self._answered, ask_id, ask)
             self._asking[ask_id] = self.peer.start_request(
-                ask["method"], params, self.live.id, answered
+                ask["method"], params, self.hosted.id, answered
             )
-        self.live.clients_changed()
+        self.hosted.clients_changed()
 
     def _answered(self, ask_id: str, ask: Json, response: Response) -> None:
         self._asking.pop(ask_id, None)
         if asks.decides(ask, response.result):
-            self.live.answer(ask_id, response.result, self.peer.caller.name)
+            self.hosted.answer(ask_id, response.result, self.peer.caller.name)
         else:
             self.passed.add(ask_id)
-            self.live.clients_changed()
+            self.hosted.clients_changed()
 
     def _stop_asking(self, ask_id: str) -> None:
         self.passed.discard(ask_id)
         if request_id := self._asking.pop(ask_id, None):
-            self.peer.cancel_request(request_id, self.live.id)
+            self.peer.cancel_request(request_id, self.hosted.id)

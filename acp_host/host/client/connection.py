@@ -3,27 +3,22 @@
 import asyncio
 from collections.abc import Coroutine
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from acp_host.codec import dumps_within
-from acp_host.host.api.caller import Caller
 from acp_host.host.api.peer import Peer, Send, serving
 from acp_host.host.client import methods, trust
-from acp_host.host.client.agent_sessions import AgentSessions
-from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
+from acp_host.host.client.state import ClientState
+from acp_host.host.cluster.node import Node
+from acp_host.host.session.registry import Registry
 from acp_host.protocol import errors
-from acp_host.protocol.capabilities import Agent, Capabilities, Client, negotiate
-from acp_host.protocol.dialect import Dialect
-from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.protocol.capabilities import Client, negotiate
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Malformed, Message, Request, Response, error_frame
 from acp_host.protocol.requests import introduction
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.tasks import Signal, Tasks, logger
-
-if TYPE_CHECKING:
-    from acp_host.host.host import Host
 
 MAX_IN_FLIGHT: Final = 256
 _MAX_UNSENT: Final = 65_536
@@ -32,17 +27,12 @@ _QUICK: Final = ("session/prompt", "session/cancel")  # they are logged, and wai
 Line = dict[asyncio.Task[None], Call]
 
 
-class Connection:
+class Connection(ClientState):
     """Made by `Host.connect`. A transport passes it messages, and it passes back frames."""
 
-    def __init__(self, host: "Host", send: Send, caller: Caller, routed: bool) -> None:
-        self.host = host
-        self.peer = Peer(caller, routed)
-        self.version = 0  # until `initialize` succeeds
-        self.capabilities = Capabilities()
-        self.backend_agent: Agent | None = None  # whole, where `capabilities` has less of it
-        self.attachments: dict[str, Attachment] = {}
-        self.agent_sessions = AgentSessions(host.backend, self.peer)
+    def __init__(self, node: Node, sessions: Registry, peer: Peer, send: Send) -> None:
+        super().__init__(node, sessions, peer)
+        self._node = node
         self.ended = False  # nothing more can be sent
         self._changed = Signal()
         self._settled = False  # whether `initialize` can no longer be repeated
@@ -50,15 +40,6 @@ class Connection:
         self._tasks = Tasks()
         self._lines: dict[str, Line] = {}  # by session
         self._sender = asyncio.create_task(self._send_all(send))
-
-    @property
-    def lenient(self) -> bool:
-        """Whether a wrapped agent, and not the host, judges what this client sends."""
-        return self.host.backend.relays and self.peer.caller.local
-
-    def dialect_for(self, session_id: str) -> Dialect:
-        dialect, agent = V1Dialect if self.version == 1 else Dialect, self.backend_agent
-        return dialect(session_id, self.peer.client, agent.version if agent else None)
 
     async def receive(self, message: Message) -> None:
         """Take one message. Waits only during the handshake, or if the client is far ahead."""
@@ -86,7 +67,7 @@ class Connection:
         """The client's input has ended. Wait until what it asked for has been answered."""
         self.peer.hang_up()
         for attachment in list(self.attachments.values()):
-            attachment.live.clients_changed()
+            attachment.hosted.clients_changed()
         await self._changed.until(lambda: not self._calls or self.ended)
         for attachment in list(self.attachments.values()):
             await attachment.see_turns_out()
@@ -110,14 +91,13 @@ class Connection:
         await asyncio.wait([self._sender])
 
     def apart(self, call: Call, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
-        """Finish a call without holding up the session's later messages."""
         task = self._spawn(self._guarded(call, work))
         task.add_done_callback(lambda _: work.close())
         return task
 
     async def _send_all(self, send: Send) -> None:
         try:
-            await self.peer.outbox.drain(send, self.host.stall_timeout)
+            await self.peer.outbox.drain(send, self._node.stall_timeout)
         except TimeoutError:
             logger.warning("Disconnected %s, which stopped reading", self.peer.caller.name)
         except Exception as error:
@@ -181,7 +161,7 @@ class Connection:
     async def _initialize(self, call: Call) -> None:
         if self._settled:
             raise RpcError(errors.INVALID_REQUEST, "This connection is already initialized")
-        version = negotiate(call.params, self.host.max_protocol)
+        version = negotiate(call.params, self._node.max_protocol)
         with errors.as_invalid_params():
             dumps_within(call.params)
         info, offered = introduction(call.params, version)
@@ -190,15 +170,15 @@ class Connection:
             Client.read(version, info, offered, call.params),
         )
         try:
-            capabilities = await self.host.backend.initialize(self.peer)
+            capabilities = await self.backend.initialize(self.peer)
         except BaseException:
             self.peer.client = earlier
             raise
         self.version = version
-        names = capabilities.agent.names if capabilities.agent else (self.host.backend.name,)
+        names = capabilities.agent.names if capabilities.agent else (self.backend.name,)
         self.peer.backend_names, self.backend_agent = names, capabilities.agent
         if names and self.peer.caller.local:
-            self.host.on_named(names[0])
+            self._node.on_named(names[0])
         self.capabilities = trust.offered_to(self.peer.caller, capabilities)
         call.respond(self.capabilities.as_result(version, self.peer.client))
         self.peer.greeted()

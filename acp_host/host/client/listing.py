@@ -2,12 +2,12 @@
 
 import os.path
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
 from acp_host.conversation.events import ID_PREFIX_META, member
 from acp_host.host.client.agent_sessions import active_at, alias
 from acp_host.host.client.call import Call
+from acp_host.host.client.state import ClientState
 from acp_host.protocol import errors
 from acp_host.protocol.requests import ListSessions
 from acp_host.protocol.to_v1 import omit
@@ -15,14 +15,11 @@ from acp_host.store import agents, sessions
 from acp_host.store.database import Connection
 from acp_host.store.sessions import SessionInfo, SessionPage
 
-if TYPE_CHECKING:
-    from acp_host.host.client.connection import Connection as Client
-
 # How a prompt begins when history is handed over with it. Agents make titles from first prompts.
 HANDOVER_OPENING = "Below is a record of earlier turns"
 
 
-async def list_sessions(client: "Client", call: Call) -> Json:
+async def list_sessions(client: ClientState, call: Call) -> Json:
     request, agent = ListSessions.read(call.params, client.lenient), client.capabilities.agent
     caller, theirs = client.peer.caller, dict[str, Json]()
     if client.lenient and agent and agent.can("list"):
@@ -44,7 +41,7 @@ async def list_sessions(client: "Client", call: Call) -> Json:
         return {"sessions": rows} | ({"nextCursor": page.next_cursor} if page.next_cursor else {})
 
     with errors.as_invalid_params():
-        return await client.host.store.reading(read)
+        return await client.store.reading(read)
 
 
 def agents_title(row: Json) -> str | None:
@@ -54,9 +51,9 @@ def agents_title(row: Json) -> str | None:
 
 
 def _conditions(
-    conn: Connection, client: "Client", request: ListSessions
+    conn: Connection, client: ClientState, request: ListSessions
 ) -> Iterator[sessions.Condition]:
-    backend, names = client.host.backend, client.peer.backend_names
+    backend, names = client.backend, client.peer.backend_names
     if isinstance(prefix := member(request.meta, ID_PREFIX_META), str):
         yield sessions.id_begins_with(prefix)  # whoever names a session may have any backend's
     elif names:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from acp_host.codec import Json, dumps_within
 from acp_host.conversation.config import mode_option
@@ -11,19 +11,17 @@ from acp_host.host.api.peer import Peer
 from acp_host.host.client import adoption, listing, opening, passing
 from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
+from acp_host.host.client.state import ClientState
 from acp_host.protocol import errors, requests
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 from acp_host.store import sessions
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import new_id
 
-if TYPE_CHECKING:
-    from acp_host.host.client.connection import Connection
-
-Handler = Callable[["Connection", Call], Awaitable[Any]]
+Handler = Callable[[ClientState, Call], Awaitable[Any]]
 
 
-async def dispatch(connection: "Connection", call: Call) -> Any:
+async def dispatch(connection: ClientState, call: Call) -> Any:
     handlers = _V1 if connection.version == 1 else _V2
     handler = handlers.get(call.method)
     if handler is None:
@@ -40,7 +38,7 @@ async def dispatch(connection: "Connection", call: Call) -> Any:
     return await handler(connection, call)
 
 
-def _attachment(connection: "Connection", session_id: str) -> Attachment:
+def _attachment(connection: ClientState, session_id: str) -> Attachment:
     attachment = connection.attachments.get(session_id)
     if attachment is None:
         raise errors.not_opened(session_id)
@@ -51,30 +49,30 @@ def _given(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-async def _prompt(connection: "Connection", call: Call) -> Json | None:
+async def _prompt(connection: ClientState, call: Call) -> Json | None:
     request = requests.Prompt.read(call.params, connection.lenient)
     attachment = _attachment(connection, request.session_id)
     for block in () if connection.lenient else request.prompt:
         if not connection.capabilities.takes(block):
             raise RpcError(INVALID_PARAMS, f"This agent does not take {block['type']} content")
     await attachment.take_over()
-    live, prompt_id = attachment.live, new_id("msg")
+    hosted, prompt_id = attachment.hosted, new_id("msg")
     key = request.idempotency_key if connection.version > 1 else None
-    prompt = {"promptId": prompt_id, "prompt": request.prompt, "host": connection.host.id}
+    prompt = {"promptId": prompt_id, "prompt": request.prompt, "host": connection.host_id}
     optional = {"key": key, "meta": request.meta, "overtaken": call.overtaken}
     if connection.lenient:
         optional["extra"] = request.model_extra
-    if live.state.background:
+    if hosted.state.background:
         optional["backend"] = next(iter(connection.peer.backend_names), None)
     call.prompt_id, attachment.prompts[prompt_id] = prompt_id, call
-    live.origins[prompt_id] = attachment
+    hosted.origins[prompt_id] = attachment
     accepted = None
     try:
         accepted = await attachment.submit("prompt", **prompt, **_given(optional), wait=False)
     finally:
         if accepted is None or accepted["promptId"] != prompt_id:
             attachment.prompts.pop(prompt_id, None)
-            live.origins.pop(prompt_id, None)
+            hosted.origins.pop(prompt_id, None)
     if accepted["promptId"] != prompt_id:
         assert key
         call.prompt_id = accepted["promptId"]
@@ -85,12 +83,12 @@ async def _prompt(connection: "Connection", call: Call) -> Json | None:
 
 async def _share_outcome(attachment: Attachment, prompt_id: str, key: str) -> Json:
     """Answer a retry as the first attempt is answered."""
-    live = attachment.live
-    await live.changed.until(lambda: prompt_id not in live.state.held or attachment.detached)
+    hosted = attachment.hosted
+    await hosted.changed.until(lambda: prompt_id not in hosted.state.held or attachment.detached)
     attachment.retries.remove(prompt_id)
-    if prompt_id in live.state.held and not live.purged:
+    if prompt_id in hosted.state.held and not hosted.purged:
         raise _left_held()
-    inserted = await live.host.store.reading(lambda c: sessions.prompt_with_key(c, live.key, key))
+    inserted = await hosted.store.reading(lambda c: sessions.prompt_with_key(c, hosted.key, key))
     if inserted != prompt_id:
         raise RpcError(errors.CANCELLED, "The prompt was cancelled before it ran")
     return {"messageId": prompt_id}
@@ -100,14 +98,14 @@ def _left_held() -> RpcError:
     return RpcError(errors.INTERNAL_ERROR, "The prompt could not be withdrawn, and may still run")
 
 
-async def withdraw(connection: "Connection", call: Call) -> None:
+async def withdraw(connection: ClientState, call: Call) -> None:
     attachment = connection.attachments.get(call.session_id or "")
     if attachment and call.prompt_id and not call.done:
         with suppress(StoreError):  # the prompt stays held, and so its request stays open
             await attachment.submit("withdraw", prompts=[call.prompt_id], wait=False)
 
 
-async def _cancel(connection: "Connection", call: Call) -> Json | None:
+async def _cancel(connection: ClientState, call: Call) -> Json | None:
     request = requests.SessionParams.read(call.params)
     session_id, extra = request.session_id, _given({"extra": request.extra})
     if session_id not in connection.attachments:
@@ -116,18 +114,18 @@ async def _cancel(connection: "Connection", call: Call) -> Json | None:
     return await connection.attachments[session_id].submit("cancel", **extra, wait=False)
 
 
-async def _set_config_option(connection: "Connection", call: Call) -> Json:
+async def _set_config_option(connection: ClientState, call: Call) -> Json:
     request = requests.SetConfigOption.read(call.params)
     attachment = _attachment(connection, request.session_id)
     rest = await _configure(attachment, request, opening.config_values(connection, [request]))
-    options = attachment.dialect.setup(attachment.live.state).get("configOptions", [])
+    options = attachment.dialect.setup(attachment.hosted.state).get("configOptions", [])
     return rest | {"configOptions": options}
 
 
-async def _set_mode(connection: "Connection", call: Call) -> Json | None:
+async def _set_mode(connection: ClientState, call: Call) -> Json | None:
     request = requests.SetMode.read(call.params)
     attachment = _attachment(connection, request.session_id)
-    if mode := mode_option(attachment.live.state.config_options):
+    if mode := mode_option(attachment.hosted.state.config_options):
         return await _configure(attachment, request, {mode["configId"]: request.mode_id})
     if not connection.lenient:
         raise RpcError(INVALID_PARAMS, "This session has no modes")
@@ -135,8 +133,8 @@ async def _set_mode(connection: "Connection", call: Call) -> Json | None:
     return None
 
 
-async def _set_model(connection: "Connection", call: Call) -> None:
-    if not connection.host.backend.relays:
+async def _set_model(connection: ClientState, call: Call) -> None:
+    if not connection.backend.relays:
         raise errors.method_not_found(call.method)
     requests.SessionParams.read(call.params)
     await passing.pass_on(connection, call)
@@ -146,45 +144,45 @@ async def _configure(attachment: Attachment, request: requests.Params, values: J
     return await attachment.submit("configure", values=values, **_given({"extra": request.extra}))
 
 
-async def _change(connection: "Connection", session_id: str, verb: str, **fields: Any) -> Json:
+async def _change(connection: ClientState, session_id: str, verb: str, **fields: Any) -> Json:
     """Run a command on a session that this connection need not have opened."""
     if attachment := connection.attachments.get(session_id):
         return await attachment.submit(verb, **fields)
-    async with adoption.session(connection, session_id) as live:
-        return await live.submit(verb, connection.peer.caller.name, fields)
+    async with adoption.session(connection, session_id) as hosted:
+        return await hosted.submit(verb, connection.peer.caller.name, fields)
 
 
-async def _set_title(connection: "Connection", call: Call) -> Json:
+async def _set_title(connection: ClientState, call: Call) -> Json:
     request = requests.SetTitle.read(call.params)
     result = await _change(connection, request.session_id, "retitle", title=request.title)
     await passing.tell_agent(connection, call, "title")
     return result
 
 
-async def _archive(connection: "Connection", call: Call) -> Json:
+async def _archive(connection: ClientState, call: Call) -> Json:
     session_id = requests.SessionParams.read(call.params).session_id
     result = await _change(connection, session_id, call.method.removeprefix("session/"))
     await passing.tell_agent(connection, call, "archive")
     return result
 
 
-async def _delete(connection: "Connection", call: Call) -> Json:
+async def _delete(connection: ClientState, call: Call) -> Json:
     session_id, caller = requests.SessionParams.read(call.params).session_id, connection.peer.caller
     try:
-        async with connection.host.session(session_id, caller) as live:
-            await live.submit("delete", caller.name, {}, connection.attachments.get(session_id))
+        async with connection.sessions.open(session_id, caller) as hosted:
+            await hosted.submit("delete", caller.name, {}, connection.attachments.get(session_id))
     except UnknownSessionError:
         await passing.delete_unlogged(connection, call)
         return {}
     try:
         await passing.tell_agent(connection, call, "delete")
     except RpcError:
-        if live.state.turns:  # agents do not keep a session that is empty
+        if hosted.state.turns:  # agents do not keep a session that is empty
             raise
     return {}
 
 
-async def _close(connection: "Connection", call: Call) -> Json:
+async def _close(connection: ClientState, call: Call) -> Json:
     attachment = connection.attachments.get(requests.SessionParams.read(call.params).session_id)
     if attachment is not None:
         try:
@@ -202,16 +200,16 @@ async def _close(connection: "Connection", call: Call) -> Json:
     return {}
 
 
-async def _status(connection: "Connection", call: Call) -> Json:
+async def _status(connection: ClientState, call: Call) -> Json:
     session_id = requests.SessionParams.read(call.params).session_id
-    async with adoption.session(connection, session_id) as live:
-        if not live.is_open:
+    async with adoption.session(connection, session_id) as hosted:
+        if not hosted.is_open:
             return {"status": "saved"}
-        state = {name: v for name, v in live.state.status.items() if name != "sessionUpdate"}
+        state = {name: v for name, v in hosted.state.status.items() if name != "sessionUpdate"}
         return {"status": "open"} | ({"state": state} if connection.version > 1 else {})
 
 
-async def _login(connection: "Connection", call: Call) -> Json | None:
+async def _login(connection: ClientState, call: Call) -> Json | None:
     offered = [method.get("methodId") for method in connection.capabilities.auth_methods]
     if not offered and not connection.lenient:
         raise errors.method_not_found(call.method)
@@ -221,24 +219,24 @@ async def _login(connection: "Connection", call: Call) -> Json | None:
     return await _account(connection, call, True, lambda b, peer: b.login(peer, method_id))
 
 
-async def _logout(connection: "Connection", call: Call) -> Json | None:
+async def _logout(connection: ClientState, call: Call) -> Json | None:
     offered = connection.capabilities.logout
     return await _account(connection, call, offered, lambda b, peer: b.logout(peer))
 
 
-async def _auth_status(connection: "Connection", call: Call) -> Json | None:
+async def _auth_status(connection: ClientState, call: Call) -> Json | None:
     offered = connection.capabilities.auth_status
     return await _account(connection, call, offered, lambda b, peer: b.auth_status(peer))
 
 
 async def _account(
-    connection: "Connection",
+    connection: ClientState,
     call: Call,
     offered: bool,
     hook: Callable[[Backend, Peer], Awaitable[Json | None]],
 ) -> Json | None:
     """A wrapped agent gets the whole request, which may carry a key. It is never logged."""
-    backend = connection.host.backend
+    backend = connection.backend
     if not offered and not connection.lenient:
         raise errors.method_not_found(call.method)
     if not backend.relays:
@@ -248,7 +246,7 @@ async def _account(
     return None
 
 
-async def _cancel_item(connection: "Connection", call: Call) -> None:
+async def _cancel_item(connection: ClientState, call: Call) -> None:
     requests.SessionParams.read(call.params)
     await passing.pass_on(connection, call)
 

@@ -3,15 +3,15 @@
 import os.path
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
 
 from acp_host.codec import Json
 from acp_host.conversation.state import State
 from acp_host.host.client import adoption, trust
 from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
+from acp_host.host.client.state import ClientState
 from acp_host.host.session import belonging, creation
-from acp_host.host.session.hosted import LiveSession
+from acp_host.host.session.hosted import HostedSession
 from acp_host.protocol import errors, requests
 from acp_host.protocol.capabilities import REPLAY_AFTER
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
@@ -19,51 +19,48 @@ from acp_host.store import copy
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_session_id
 
-if TYPE_CHECKING:
-    from acp_host.host.client.connection import Connection
 
-
-async def new(connection: "Connection", call: Call) -> None:
+async def new(connection: ClientState, call: Call) -> None:
     request = requests.NewSession.read(call.params, connection.lenient)
     settings, values = _checked_settings(connection, request)
-    async with connection.host.new_session() as live:
-        attachment = Attachment(connection, live)
+    async with connection.sessions.new() as hosted:
+        attachment = connection.attach(hosted)
         try:
             attachment.set_up(request, values)
-            await attachment.start_new(call, await creation.create(live, attachment, settings))
+            await attachment.start_new(call, await creation.create(hosted, attachment, settings))
         except BaseException:
             attachment.detach()
             raise
 
 
-async def resume(connection: "Connection", call: Call) -> None:
+async def resume(connection: ClientState, call: Call) -> None:
     request = requests.ResumeSession.read(call.params, connection.lenient)
     settings, values = _checked_settings(connection, request)
-    async with adoption.session(connection, request.session_id, request) as live:
-        after = _replay_after(connection, call, request, live.state.head)
-        if not _moves(connection, live.state, request.cwd):
+    async with adoption.session(connection, request.session_id, request) as hosted:
+        after = _replay_after(connection, call, request, hosted.state.head)
+        if not _moves(connection, hosted.state, request.cwd):
             del settings["cwd"]
         if call.method == "session/resume":
-            call.route = live.id
-        async with _attaching(connection, live, request, settings, values) as attachment:
+            call.route = hosted.id
+        async with _attaching(connection, hosted, request, settings, values) as attachment:
             await attachment.configure_at_start()
             await attachment.start(call, after, {})
         # Only now, so that the replay waits for no agent.
         if connection.lenient and attachment.deferred is None:
             with suppress(StoreError):
-                if not await live.is_open_elsewhere():
+                if not await hosted.is_open_elsewhere():
                     await attachment.submit("prepare", wait=False)
 
 
-async def fork(connection: "Connection", call: Call) -> None:
+async def fork(connection: ClientState, call: Call) -> None:
     request = requests.ForkSession.read(call.params, connection.lenient)
     settings, values = _checked_settings(connection, request)
-    host, caller, fork_id = connection.host, connection.peer.caller, new_session_id()
+    caller, fork_id = connection.peer.caller, new_session_id()
     async with adoption.session(connection, request.session_id) as source:
         with errors.as_invalid_params():
-            await host.store.writing(
+            await connection.store.writing(
                 lambda conn: copy.fork(
-                    host.store.database,
+                    connection.store.database,
                     conn,
                     request.session_id,
                     fork_id,
@@ -73,37 +70,39 @@ async def fork(connection: "Connection", call: Call) -> None:
                     actor=caller.name,
                 )
             )
-    async with host.session(fork_id, caller) as live:
+    async with connection.sessions.open(fork_id, caller) as hosted:
         try:
-            async with _attaching(connection, live, request, settings, values) as attachment:
+            async with _attaching(connection, hosted, request, settings, values) as attachment:
                 result: Json = {}
-                if host.backend.relays and attachment.deferred is None:
-                    whole = live.state.turns == source.state.turns
-                    result = await creation.introduce(live, attachment, "fork" if whole else "cut")
+                if connection.backend.relays and attachment.deferred is None:
+                    whole = hosted.state.turns == source.state.turns
+                    result = await creation.introduce(
+                        hosted, attachment, "fork" if whole else "cut"
+                    )
                 await attachment.configure_at_start()
-                await attachment.start(call, None, result | {"sessionId": live.id})
+                await attachment.start(call, None, result | {"sessionId": hosted.id})
         except RpcError:
-            await creation.discard(live)
+            await creation.discard(hosted)
             raise
 
 
 @asynccontextmanager
 async def _attaching(
-    connection: "Connection",
-    live: LiveSession,
+    connection: ClientState,
+    hosted: HostedSession,
     request: requests.NewSession,
     settings: Json,
     values: Json,
 ) -> AsyncIterator[Attachment]:
-    earlier, peer = connection.attachments.get(live.id), connection.peer
-    attachment = earlier or Attachment(connection, live)
+    earlier, peer = connection.attachments.get(hosted.id), connection.peer
+    attachment = earlier or connection.attach(hosted)
     try:
         # Opening another backend's session changes nothing in it.
-        own = not peer.caller.read_only and await belonging.belongs(live, peer.backend_names)
+        own = not peer.caller.read_only and await belonging.belongs(hosted, peer.backend_names)
         attachment.set_up(request, values if own else {})
         attachment.deferred = None if own else settings
         if not peer.caller.read_only:
-            await live.reopen(peer.caller.name, settings if own else None)
+            await hosted.reopen(peer.caller.name, settings if own else None)
         yield attachment
     except BaseException:
         if earlier is None:
@@ -111,7 +110,7 @@ async def _attaching(
         raise
 
 
-def _moves(connection: "Connection", state: State, cwd: str) -> bool:
+def _moves(connection: ClientState, state: State, cwd: str) -> bool:
     """Whether opening a session in this directory takes it there. Raises if it may not."""
     caller = connection.peer.caller
     if caller.read_only or os.path.realpath(cwd) == os.path.realpath(state.cwd):
@@ -123,7 +122,7 @@ def _moves(connection: "Connection", state: State, cwd: str) -> bool:
 
 
 def _replay_after(
-    connection: "Connection", call: Call, request: requests.ResumeSession, head: int
+    connection: ClientState, call: Call, request: requests.ResumeSession, head: int
 ) -> int | None:
     """The sequence number after which to replay: 0 for everything, None for nothing."""
     if call.method == "session/load":
@@ -141,7 +140,7 @@ def _replay_after(
     return seq
 
 
-def config_values(connection: "Connection", given: Iterable[requests.ConfigValue]) -> Json:
+def config_values(connection: ClientState, given: Iterable[requests.ConfigValue]) -> Json:
     values = {}
     for option in given:
         is_boolean = isinstance(option.value, bool)
@@ -154,7 +153,7 @@ def config_values(connection: "Connection", given: Iterable[requests.ConfigValue
     return values
 
 
-def _checked_settings(connection: "Connection", request: requests.NewSession) -> tuple[Json, Json]:
+def _checked_settings(connection: ClientState, request: requests.NewSession) -> tuple[Json, Json]:
     """What to record about the session, and the config values to set."""
     caller, directories = connection.peer.caller, request.additional_directories or []
     if not connection.lenient:
@@ -167,7 +166,7 @@ def _checked_settings(connection: "Connection", request: requests.NewSession) ->
     return settings, config_values(connection, request.config_options or ())
 
 
-def _check_offered(connection: "Connection", request: requests.NewSession) -> None:
+def _check_offered(connection: ClientState, request: requests.NewSession) -> None:
     offered = connection.capabilities
     if request.additional_directories and not offered.additional_directories:
         raise RpcError(INVALID_PARAMS, "This agent does not take additional directories")

@@ -1,12 +1,11 @@
 """The methods that go to the backend, and the changes that a wrapped agent is told of."""
 
-from typing import TYPE_CHECKING
-
 from acp_host.codec import Json
 from acp_host.conversation.state import State
 from acp_host.host.client import adoption, trust
 from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
+from acp_host.host.client.state import ClientState
 from acp_host.host.session import belonging
 from acp_host.host.session.commands import STEER
 from acp_host.protocol import errors, from_v1, held_back, requests, to_v1
@@ -17,13 +16,10 @@ from acp_host.store import agents
 from acp_host.store.journal import new_id
 from acp_host.tasks import logger
 
-if TYPE_CHECKING:
-    from acp_host.host.client.connection import Connection
 
-
-async def pass_on(connection: "Connection", call: Call) -> None:
+async def pass_on(connection: ClientState, call: Call) -> None:
     """It may take long, so later messages do not wait for it."""
-    params, backend = {} if call.params is None else call.params, connection.host.backend
+    params, backend = {} if call.params is None else call.params, connection.backend
     if not isinstance(params, dict):
         raise RpcError(INVALID_PARAMS, "The params must be an object")
     if backend.relays and call.method in held_back.METHODS:
@@ -39,8 +35,8 @@ async def pass_on(connection: "Connection", call: Call) -> None:
 
     async def in_session(attachment: Attachment) -> None:
         fields: Json = {"method": call.method, "params": params, "notification": notification}
-        if backend.relays and call.method == STEER and call.session_id == attachment.live.id:
-            fields["prompt"] = _steering(attachment, params)
+        if backend.relays and call.method == STEER and call.session_id == attachment.hosted.id:
+            fields["prompt"] = _steering(connection, attachment, params)
         call.respond((await attachment.submit("call", **fields))["result"])
 
     async def outside() -> None:
@@ -55,32 +51,34 @@ async def pass_on(connection: "Connection", call: Call) -> None:
 
 async def _check_belongs(attachment: Attachment) -> None:
     """Editors send some of these unasked, which must not take a session from its backend."""
-    live = attachment.live
-    if not await belonging.belongs(live, attachment.peer.backend_names):
-        why = f"This session is held with {live.state.settings['backend']} until you send a prompt"
+    hosted = attachment.hosted
+    if not await belonging.belongs(hosted, attachment.peer.backend_names):
+        why = (
+            f"This session is held with {hosted.state.settings['backend']} until you send a prompt"
+        )
         raise RpcError(INVALID_PARAMS, why)
 
 
-def _steering(attachment: Attachment, params: Json) -> Json:
+def _steering(connection: ClientState, attachment: Attachment, params: Json) -> Json:
     """The prompt that a steer is in the log."""
-    connection, prompt_id = attachment.connection, new_id("msg")
+    prompt_id = new_id("msg")
     blocks = requests.Prompt.read(params, connection.lenient).prompt
     if isinstance(attachment.dialect, V1Dialect):
         attachment.dialect.own_steers.add(prompt_id)
-    return {"promptId": prompt_id, "prompt": blocks, "host": connection.host.id}
+    return {"promptId": prompt_id, "prompt": blocks, "host": connection.host_id}
 
 
-async def options(connection: "Connection", call: Call) -> Json | None:
+async def options(connection: ClientState, call: Call) -> Json | None:
     """`session/options`: the log knows them for its sessions, and the agent for the rest."""
-    agent, host = connection.capabilities.agent, connection.host
+    agent = connection.capabilities.agent
     if not (connection.lenient and agent and agent.can("options")):
         raise errors.method_not_found(call.method)
     named = call.session_id or ""
-    if await host.store.reading(lambda conn: agents.in_use(conn, [named])):
-        async with host.session(named, connection.peer.caller) as live:
-            shown = connection.dialect_for(named).setup(live.state)
+    if await connection.store.reading(lambda conn: agents.in_use(conn, [named])):
+        async with connection.sessions.open(named, connection.peer.caller) as hosted:
+            shown = connection.dialect_for(named).setup(hosted.state)
             return to_v1.omit(shown, "_meta")
-    result = await host.backend.call(connection.peer, call.method, call.params or {})
+    result = await connection.backend.call(connection.peer, call.method, call.params or {})
     if agent.version == connection.version or not isinstance(result, dict):
         return result or {}
     offered = from_v1.config_options(result.get("configOptions"), result.get("modes"))
@@ -91,7 +89,7 @@ async def options(connection: "Connection", call: Call) -> Json | None:
     return rest | connection.dialect_for("").setup(state)
 
 
-async def tell_agent(connection: "Connection", call: Call, action: str) -> None:
+async def tell_agent(connection: ClientState, call: Call, action: str) -> None:
     """Have the agent do to its own copies of a session what the log has just recorded."""
     agent, session_id = connection.backend_agent, call.session_id or ""
     if agent is None or not agent.can(action):
@@ -99,7 +97,7 @@ async def tell_agent(connection: "Connection", call: Call, action: str) -> None:
     for agent_id in await _agent_ids(connection, session_id):
         params = call.params | {"sessionId": agent_id}
         try:
-            await connection.host.backend.call(connection.peer, call.method, params)
+            await connection.backend.call(connection.peer, call.method, params)
         except RpcError as error:
             if action == "delete" and error.code != errors.NOT_FOUND:
                 why = f"The log has deleted this session, but the agent has not: {error.message}"
@@ -107,9 +105,9 @@ async def tell_agent(connection: "Connection", call: Call, action: str) -> None:
             logger.info("The agent refused %s: %s", call.method, error.message)
 
 
-async def delete_unlogged(connection: "Connection", call: Call) -> None:
+async def delete_unlogged(connection: ClientState, call: Call) -> None:
     """Delete a session that only the agent has. If it cannot, the host stops listing it."""
-    agent, store, session_id = connection.capabilities.agent, connection.host.store, call.session_id
+    agent, store, session_id = connection.capabilities.agent, connection.store, call.session_id
     if not (connection.lenient and agent and session_id):
         return
     if await store.reading(lambda conn: agents.in_use(conn, [session_id])):
@@ -117,11 +115,11 @@ async def delete_unlogged(connection: "Connection", call: Call) -> None:
     if row := await adoption.listed_as(connection, session_id):
         if agent.can("delete"):
             params = call.params | {"sessionId": row["sessionId"]}
-            await connection.host.backend.call(connection.peer, call.method, params)
+            await connection.backend.call(connection.peer, call.method, params)
         gone = {"session_id": session_id, "agent_session_id": row["sessionId"], "seq": 0}
         await store.writing(lambda conn: agents.RECORD.run(conn, agent=agent.names[0], **gone))
 
 
-async def _agent_ids(connection: "Connection", session_id: str) -> list[str]:
+async def _agent_ids(connection: ClientState, session_id: str) -> list[str]:
     names = connection.peer.backend_names
-    return await connection.host.store.reading(lambda c: agents.agent_ids(c, names, session_id))
+    return await connection.store.reading(lambda c: agents.agent_ids(c, names, session_id))

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Final
 
 from acp_host.store import coordination
-from acp_host.store.coordination import Presence, Sighting
+from acp_host.store.coordination import Observation, Presence
 from acp_host.store.database import Connection, Database
 from acp_host.store.errors import StoreError
 from acp_host.store.watcher import TICK
@@ -55,19 +55,19 @@ class Heartbeat:
         return self._database.death_grace
 
 
-class Vigil:
-    """What one session's sightings, over time, say about the other hosts in it."""
+class Liveness:
+    """What one session's observations, over time, say about the other hosts in it."""
 
     def __init__(self) -> None:
-        self.abandoned: Sighting | None = None  # the latest, if its work has no living holder
+        self.abandoned: Observation | None = None  # the latest, if its work has no living holder
         self.others: dict[str, Presence] = {}
         self._signs: object = None
         self._since = 0.0
         self._last_locked: dict[str, float] = {}
         self._serial = 0
 
-    def note(self, seen: Sighting, serial: int, before: float, heartbeat: Heartbeat) -> bool:
-        """Take in a sighting, unless a later one came first. `before` is the clock as it began."""
+    def note(self, seen: Observation, serial: int, before: float, heartbeat: Heartbeat) -> bool:
+        """Take one in, unless a later one came first. `before` is the clock as it began."""
         if serial < self._serial:
             return False
         self._serial = serial

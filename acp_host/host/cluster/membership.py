@@ -3,46 +3,47 @@
 import asyncio
 import os
 import platform
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from time import monotonic, time
-from typing import TYPE_CHECKING, Final
+from time import time
+from typing import Final, NamedTuple
 
 from acp_host._version import __version__
+from acp_host.codec import Json
 from acp_host.conversation.fold import Entity
-from acp_host.host.api.caller import Caller
 from acp_host.host.cluster.liveness import Heartbeat
 from acp_host.store import coordination, history
 from acp_host.store.append import Tip
-from acp_host.store.coordination import Presence, Sighting
+from acp_host.store.coordination import Observation, Presence
 from acp_host.store.database import Connection
-from acp_host.store.errors import StoreError, UnknownSessionError
-from acp_host.store.watcher import TICK, Subscription
-from acp_host.tasks import logger
+from acp_host.store.errors import StoreError
+from acp_host.store.store import Store
+from acp_host.store.watcher import Subscription
 
-if TYPE_CHECKING:
-    from acp_host.host.host import Host
-    from acp_host.host.session.hosted import LiveSession
-
-_IDLE_TICK: Final = 2.0
-_SURVEY_SIZE: Final = 5000
 _REMEMBERED_HOSTS: Final = 256
 
 
+class Survey(NamedTuple):
+    seen: dict[int, Observation]  # by session key; a purged session is missing
+    serial: int  # in the order in which surveys began
+    clock: float  # the heartbeat's, as it began
+
+
 class Cluster:
-    def __init__(self, host: "Host") -> None:
-        self._host = host
-        self._store = host.store
-        self._database = host.store.database
+    def __init__(self, host_id: str, store: Store, lease: float, info: Callable[[], Json]) -> None:
+        self.host_id = host_id
+        self.heartbeat = Heartbeat(store.database, host_id, lease)
+        self.changes: Subscription | None = None  # while the host follows the database
+        self._store = store
+        self._database = store.database
+        self._info = info
         self._joined = False
-        self._changes: Subscription | None = None
-        self._unsaved: dict[LiveSession, None] = {}
+        self._unsaved: dict[int, Callable[[], Presence]] = {}
         self._saved: dict[int, Presence] = {}
         self._saving = asyncio.Lock()
         self._retracted: list[int] = []
-        self._heartbeat = Heartbeat(self._database, host.id, host.lease)
         self._surveys = count()
         self._silent: dict[str, int | None] = {}  # hosts that lost work, and their last beat then
 
@@ -54,23 +55,27 @@ class Cluster:
         self._store.watcher.on_tick = lambda: None
         if self._joined:
             with suppress(StoreError):
-                await self._store.writing(lambda conn: coordination.leave(conn, self._host.id))
+                await self._store.writing(lambda conn: coordination.leave(conn, self.host_id))
 
-    async def claim(self, live: "LiveSession") -> tuple[Tip | None, list[Entity]]:
-        """Take a session if it is free. Also returns what an earlier owner left unfinished."""
-        earlier = live.vigil.abandoned
+    async def claim(
+        self, session_id: str, key: int, earlier: Observation | None
+    ) -> tuple[Tip | None, list[Entity]]:
+        """Take a session if it is free. Also returns what an earlier owner left unfinished.
+
+        `earlier` is the observation by which its holder seemed dead, if there is one.
+        """
 
         def claim(conn: Connection) -> tuple[Tip | None, list[Entity]]:
             dead = []
             # The holder may have stirred while this waited for its turn to write.
-            now = earlier and self._survey([live.key], conn).get(live.key)
+            now = earlier and self._survey([key], conn).get(key)
             if earlier and now and now.holder and now.signs_of_life == earlier.signs_of_life:
-                self._database.evict_writer(conn, live.key, now.epoch)
+                self._database.evict_writer(conn, key, now.epoch)
                 dead = [now.holder]
                 self._silent[now.holder] = now.beat
                 if len(self._silent) > _REMEMBERED_HOSTS:
                     del self._silent[next(iter(self._silent))]
-            tip = coordination.claim(self._database, conn, live.id, self._host.id, dead)
+            tip = coordination.claim(self._database, conn, session_id, self.host_id, dead)
             return tip, history.unfinished(conn, tip.key) if tip and tip.state.busy else []
 
         await self.join()
@@ -82,22 +87,27 @@ class Cluster:
         )
 
     async def is_running(self, host_id: str) -> bool:
-        if host_id == self._host.id:
+        if host_id == self.host_id:
             return True
         beat = await self._store.reading(
             lambda conn: coordination.last_beat(self._database, conn, host_id)
         )
         return beat not in (None, self._silent.get(host_id))
 
-    def wake(self, live: "LiveSession") -> None:
-        if self._changes and live.key:
-            self._changes.wake({live.key})
+    def wake(self, session: int) -> None:
+        """Have the host look at a session in the database soon."""
+        if self.changes and session:
+            self.changes.wake({session})
 
-    def announce(self, live: "LiveSession") -> None:
+    def announce(self, session: int, presence: Callable[[], Presence]) -> None:
         """Have other processes told, soon, who is attached here."""
-        if live.key and live.presence != self._saved.get(live.key, Presence()):
-            self._unsaved[live] = None
-            self.wake(live)
+        if session and presence() != self._saved.get(session, Presence()):
+            self._unsaved[session] = presence
+            self.wake(session)
+
+    async def survey(self, keys: list[int]) -> Survey:
+        serial, clock = next(self._surveys), self.heartbeat.clock
+        return Survey(await self._store.reading(partial(self._survey, keys)), serial, clock)
 
     def retract(self, command_id: int) -> None:
         self._retracted.append(command_id)
@@ -106,12 +116,12 @@ class Cluster:
         async with self._saving:
             unsaved, self._unsaved = self._unsaved, {}
             retracted, self._retracted = self._retracted, []
-            changes = {live.key: live.presence for live in unsaved}
+            changes = {key: presence() for key, presence in unsaved.items()}
             if not changes and not retracted:
                 return
 
             def save(conn: Connection) -> None:
-                coordination.set_presence(self._database, conn, self._host.id, changes)
+                coordination.set_presence(self._database, conn, self.host_id, changes)
                 coordination.retract(conn, retracted)
 
             self._saved.update(changes)
@@ -126,90 +136,34 @@ class Cluster:
                 if not presence.clients:
                     self._saved.pop(key, None)
 
-    async def look(self, *sessions: "LiveSession") -> None:
-        """Bring these sessions up to date with the database."""
-        for start in range(0, len(sessions), _SURVEY_SIZE):
-            some = sessions[start : start + _SURVEY_SIZE]
-            serial, clock = next(self._surveys), self._heartbeat.clock
-            survey = await self._store.reading(partial(self._survey, [live.key for live in some]))
-            observations = []
-            for live in some:
-                seen = survey.get(live.key)
-                is_latest = seen and live.vigil.note(seen, serial, clock, self._heartbeat)
-                if live.runner and seen and not seen.replies:  # nothing to wait for, so no task
-                    await live.observe(seen, bool(is_latest))
-                else:
-                    observations.append(partial(live.observe, seen, bool(is_latest)))
-            await asyncio.gather(*(observe() for observe in observations))
-
-    async def run(self) -> None:
-        """Follow other processes' writes, and take over from those that die."""
-        self._store.watcher.on_tick = partial(self._tick, asyncio.get_running_loop())
-        with self._store.watcher.subscribe(own_writes=False) as self._changes:
-            last_full = last_adoption = monotonic()
-            while True:
-                interval = TICK if self._has_work() else _IDLE_TICK
-                keys = await self._changes.wait(max(0, last_full + interval - monotonic()))
-                if keys is None or monotonic() - last_full >= interval:
-                    keys, last_full = None, monotonic()
-                try:
-                    await self._keep_up(keys)
-                    if monotonic() - last_adoption >= _IDLE_TICK:
-                        last_adoption = monotonic()
-                        await self._adopt()
-                except StoreError as error:
-                    logger.debug("Could not follow the database: %s", error)
-                except Exception:
-                    logger.exception("Could not follow the database")
-
-    async def _keep_up(self, keys: Collection[int] | None) -> None:
-        known = self._host.sessions.values()
-        sessions = [live for live in known if live.key and (keys is None or live.key in keys)]
-        await self.look(*sessions)
-        for live in sessions:
-            if not live.runner and self._host.sessions.get(live.id) is live:
-                async with self._host.using(live):
-                    await live.take_over()
-        await self.save_presence()
-
-    async def _adopt(self) -> None:
-        """Take up work that fell to this host just as it let the session leave its memory."""
-        host = self._host
-        awaited = await self._store.reading(lambda conn: coordination.awaited_from(conn, host.id))
-        for session_id in set(awaited) - host.sessions.keys():
-            with suppress(UnknownSessionError):
-                async with host.session(session_id, Caller.this_user()) as live:
-                    await live.take_over()
-
-    def _has_work(self) -> bool:
-        return any(live.state.busy or live.users for live in [*self._host.sessions.values()])
-
-    def _survey(self, keys: list[int], conn: Connection) -> dict[int, Sighting]:
-        return coordination.survey(self._database, conn, self._host.id, keys)
+    def _survey(self, keys: list[int], conn: Connection) -> dict[int, Observation]:
+        return coordination.survey(self._database, conn, self.host_id, keys)
 
     def _register(self, conn: Connection) -> None:
-        self._database.hold_lock(self._host.id)
+        self._database.hold_lock(self.host_id)
         info = {
             "pid": os.getpid(),
             "machine": platform.node(),
             "version": __version__,
-            "backend": self._host.backend.name,
             "startedAt": int(time() * 1000),
         }
-        coordination.join(self._database, conn, self._host.id, info | self._host.info)
+        coordination.join(self._database, conn, self.host_id, info | self._info())
         self._joined = True
 
-    def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
-        def return_from_the_dead(conn: Connection) -> None:
+    def start_beating(self, has_work: Callable[[], bool], on_return: Callable[[], None]) -> None:
+        """`on_return` is called if another host took this one for dead, and cleared its rows."""
+        loop = asyncio.get_running_loop()
+
+        def returned() -> None:
+            self._saved.clear()
+            on_return()
+
+        def register_again(conn: Connection) -> None:
             self._register(conn)
-            loop.call_soon_threadsafe(self._rejoined)
+            loop.call_soon_threadsafe(returned)
 
-        if self._joined:
-            self._heartbeat.tick(self._has_work(), return_from_the_dead)
+        def tick() -> None:
+            if self._joined:
+                self.heartbeat.tick(has_work(), register_again)
 
-    def _rejoined(self) -> None:
-        """Another host took this one for dead, and cleared its rows away."""
-        self._saved.clear()
-        for live in self._host.sessions.values():
-            self.announce(live)
-            live.posts.fail_all()
+        self._store.watcher.on_tick = tick

@@ -1,7 +1,6 @@
 """Which backend a session belongs to, and what changes in it when another takes it over."""
 
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
 from acp_host.codec import Json, dumps
 from acp_host.conversation.config import config_update, with_values
@@ -9,20 +8,18 @@ from acp_host.conversation.events import Fact
 from acp_host.conversation.state import State
 from acp_host.host.api import endings
 from acp_host.host.api.backend import Backend
+from acp_host.host.session.shared import SharedSession
 from acp_host.protocol import from_v1
 from acp_host.store import sessions
 from acp_host.store.journal import Journal
 
-if TYPE_CHECKING:
-    from acp_host.host.session.hosted import LiveSession
 
-
-async def belongs(live: "LiveSession", names: tuple[str, ...]) -> bool:
+async def belongs(shared: SharedSession, names: tuple[str, ...]) -> bool:
     """Whether a backend that has these names can use the session without taking it over."""
-    backend = live.state.settings.get("backend")
+    backend = shared.state.settings.get("backend")
     if not names or backend in (None, *names):
         return True
-    return await live.host.store.reading(lambda c: sessions.backend_name(c, live.id)) in names
+    return await shared.store.reading(lambda c: sessions.backend_name(c, shared.id)) in names
 
 
 def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
@@ -37,7 +34,7 @@ def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
         if earlier is None:
             journal.add(fact)
         return
-    configs = state.settings.get("configs", {}) | {earlier: chosen(state)}
+    configs = state.settings.get("configs", {}) | {earlier: state.chosen}
     own = configs.pop(name, None)
     kept = {"configs": configs, "chosen": own if isinstance(own, dict) else otherwise}
     journal.add(fact | kept | {"declared": None, "setup": {}})
@@ -48,12 +45,6 @@ def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
         journal.add(config_update([]))
     if state.commands:
         journal.add(_commands_update([]))
-
-
-def chosen(state: State) -> Json:
-    """The values of the options, with those that the backend does not offer just now."""
-    earlier: Json = state.settings.get("chosen", {})
-    return earlier | state.config
 
 
 def would_adjust(backend: Backend, state: State, settings: Json) -> bool:
@@ -73,7 +64,7 @@ def adjust(journal: Journal, backend: Backend, actor: str | None, settings: Json
     if fact.get("declared") in (None, state.settings.get("declared")):
         journal.add(fact, actor)
         return
-    journal.add(fact | {"chosen": (values := chosen(state))}, actor)
+    journal.add(fact | {"chosen": (values := state.chosen)}, actor)
     options = with_values(from_v1.config_options([*backend.config_options]), values)
     if options != state.config_options:
         journal.add(config_update(options))

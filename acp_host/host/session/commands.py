@@ -5,7 +5,7 @@ their commit to its caller, so that an inbox reply goes into the same commit.
 """
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 from acp_host.codec import Json, dumps
 from acp_host.conversation.config import check_value, config_update, with_values
@@ -13,16 +13,14 @@ from acp_host.conversation.events import Fact, member
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.relay_session import RelaySession, relayed
 from acp_host.host.session import belonging
+from acp_host.host.session.runner import Runner
+from acp_host.host.session.shared import Subscriber
 from acp_host.protocol import errors
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
-from acp_host.store import sessions
-from acp_host.store.errors import StoreError
+from acp_host.store import coordination, sessions
+from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import new_id
-
-if TYPE_CHECKING:
-    from acp_host.host.client.attachment import Attachment
-    from acp_host.host.session.runner import Runner
 
 STEER: Final = "_session/steering"
 MAX_HELD: Final = 100
@@ -33,35 +31,54 @@ def call_interrupted() -> RpcError:
     return RpcError(errors.INTERNAL_ERROR, "The session changed hands during this call")
 
 
-async def run(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
+async def run(runner: Runner, command: Json, origin: Subscriber | None) -> Json:
     await runner.settled()
     return await _COMMANDS[command["verb"]](runner, command, origin) or {}
 
 
-def outage_error(cause: StoreError) -> RpcError:
-    return RpcError(
-        errors.INTERNAL_ERROR, f"The turn could not be saved, so it was stopped: {cause}"
-    )
+def take_from_inbox(runner: Runner, inbox: dict[int, Json]) -> None:
+    """Start the commands that other processes have left since the last look."""
+    for command_id, command in inbox.items():
+        if command_id not in runner.commands_taken and not runner.stopped:
+            runner.commands_taken.add(command_id)
+            runner.spawn(_run_and_reply(runner, command_id, command))
 
 
-async def _adjust(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
-    belonging.adjust(
-        runner.journal, runner.live.host.backend, command["actor"], command["settings"]
-    )
+async def _run_and_reply(runner: Runner, command_id: int, command: Json) -> None:
+    reply: Json
+    try:
+        # Any other command takes effect in the same commit as its reply, so never twice.
+        if command["verb"] == "call" and not await runner.shared.store.writing(
+            lambda conn: coordination.start_call(conn, command_id)
+        ):
+            raise call_interrupted()
+        reply = {"result": await run(runner, command, None)}
+    except UnknownSessionError:
+        reply = {"unknown": True}
+    except StoreError:
+        raise
+    except Exception as error:
+        reply = {"error": RpcError.describing(error).as_json()}
+    runner.journal.reply(command_id, reply)
+    await runner.journal.flush()
+    runner.shared.wake()
 
 
-async def _prepare(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+async def _adjust(runner: Runner, command: Json, origin: Subscriber | None) -> None:
+    belonging.adjust(runner.journal, runner.backend, command["actor"], command["settings"])
+
+
+async def _prepare(runner: Runner, command: Json, origin: Subscriber | None) -> None:
     runner.prepare(origin)
 
 
-async def _catch_up(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+async def _catch_up(runner: Runner, command: Json, origin: Subscriber | None) -> None:
     await runner.backend_session(origin, "catch_up")
 
 
-async def _prompt(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
+async def _prompt(runner: Runner, command: Json, origin: Subscriber | None) -> Json:
     if key := command.get("key"):
-        live = runner.live
-        stored = await live.host.store.reading(lambda c: sessions.prompt_with_key(c, live.key, key))
+        stored = await runner.services.read(lambda c, s: sessions.prompt_with_key(c, s, key))
         await runner.settled()
         held = (prompt_id for prompt_id, p in runner.state.held.items() if p["key"] == key)
         if earlier := stored or runner.recent_keys.get(key) or next(held, None):
@@ -77,27 +94,27 @@ async def _prompt(runner: "Runner", command: Json, origin: "Attachment | None") 
     return {"promptId": command["promptId"]}
 
 
-async def _withdraw(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+async def _withdraw(runner: Runner, command: Json, origin: Subscriber | None) -> None:
     runner.drop(command["prompts"], "withdrawn", command["actor"])
 
 
-async def _cancel(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+async def _cancel(runner: Runner, command: Json, origin: Subscriber | None) -> None:
     runner.cancel(command["actor"])
     if not runner.turn:
-        runner.report_state()
+        runner.services.report_state()
     # Even with no turn: the agent may be at work that nothing has told the host of.
     if isinstance(session := runner.lifetime.session, RelaySession):
-        await runner.live.host.backend.notified(session, "session/cancel", command.get("extra", {}))
+        await runner.backend.notified(session, "session/cancel", command.get("extra", {}))
 
 
-async def _answer(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
-    runner.questions.answer(command["askId"], command["result"], command["actor"])
+async def _answer(runner: Runner, command: Json, origin: Subscriber | None) -> None:
+    runner.services.questions.answer(command["askId"], command["result"], command["actor"])
 
 
-async def _configure(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
-    backend, result = runner.live.host.backend, Json()
+async def _configure(runner: Runner, command: Json, origin: Subscriber | None) -> Json:
+    backend, result = runner.backend, Json()
     # Only a prompt hands a session over. Until then its options are the other backend's.
-    is_foreign = origin and not await belonging.belongs(runner.live, origin.peer.backend_names)
+    is_foreign = origin and not await belonging.belongs(runner.shared, origin.peer.backend_names)
     for config_id, value in command["values"].items():
         session = None if is_foreign else await runner.backend_session(origin)
         if session and backend.relays:
@@ -116,14 +133,14 @@ async def _configure(runner: "Runner", command: Json, origin: "Attachment | None
     return result
 
 
-async def _retitle(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
+async def _retitle(runner: Runner, command: Json, origin: Subscriber | None) -> Json:
     title = {"title": command["title"]}
     runner.journal.add({"sessionUpdate": "session_info_update", **title}, command["actor"])
     return title
 
 
-async def _call(runner: "Runner", command: Json, origin: "Attachment | None") -> Json:
-    backend, method, params = runner.live.host.backend, command["method"], command["params"]
+async def _call(runner: Runner, command: Json, origin: Subscriber | None) -> Json:
+    backend, method, params = runner.backend, command["method"], command["params"]
     if type(backend).call is Backend.call and type(backend).notified is Backend.notified:
         raise errors.method_not_found(method)
     if "prompt" in command:
@@ -145,7 +162,7 @@ async def _call(runner: "Runner", command: Json, origin: "Attachment | None") ->
     return {"result": result}
 
 
-async def _steer(runner: "Runner", command: Json, origin: "Attachment | None") -> Any:
+async def _steer(runner: Runner, command: Json, origin: Subscriber | None) -> Any:
     """Words for the running turn. With none, they are a prompt, so the host knows of every turn."""
     params, prompt, actor = command["params"], command["prompt"], command["actor"]
     result = {"outcome": "promptRequired", "reason": "noRunningTurn"}
@@ -155,7 +172,7 @@ async def _steer(runner: "Runner", command: Json, origin: "Attachment | None") -
         await runner.journal.flush()
         meta = (params.get("_meta") or {}) | {"steering": {"idleBehavior": "promptRequired"}}
         try:
-            result = await runner.live.host.backend.call(session, STEER, params | {"_meta": meta})
+            result = await runner.backend.call(session, STEER, params | {"_meta": meta})
         except RpcError as error:
             await session.tell(f"The agent did not take that message: {error.message}")
             raise
@@ -169,22 +186,20 @@ async def _steer(runner: "Runner", command: Json, origin: "Attachment | None") -
     return {"outcome": "startedNewTurn"}
 
 
-async def _end(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+async def _end(runner: Runner, command: Json, origin: Subscriber | None) -> None:
     fact = _ENDINGS[command["verb"]]
     if fact != Fact.ARCHIVED or runner.state.archived_at is None:
         await runner.wind_down(command["actor"])
         runner.journal.add({"sessionUpdate": fact}, command["actor"])
 
 
-async def _unarchive(runner: "Runner", command: Json, origin: "Attachment | None") -> None:
+async def _unarchive(runner: Runner, command: Json, origin: Subscriber | None) -> None:
     if runner.state.archived_at is not None:
         runner.journal.add({"sessionUpdate": Fact.UNARCHIVED}, command["actor"])
 
 
 _ENDINGS: Final = {"close": Fact.CLOSED, "archive": Fact.ARCHIVED, "delete": Fact.DELETED}
-_COMMANDS: Final[
-    dict[str, Callable[["Runner", Json, "Attachment | None"], Awaitable[Json | None]]]
-] = {
+_COMMANDS: Final[dict[str, Callable[[Runner, Json, Subscriber | None], Awaitable[Json | None]]]] = {
     "prompt": _prompt,
     "withdraw": _withdraw,
     "cancel": _cancel,

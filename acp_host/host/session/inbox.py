@@ -1,17 +1,16 @@
 """Commands that this process has left in the inbox, for another to carry out."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import anyio
 
 from acp_host.codec import Json
+from acp_host.host.cluster.node import Node
+from acp_host.host.session.shared import SharedSession
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.store import coordination
 from acp_host.store.errors import StoreError, UnknownSessionError
-
-if TYPE_CHECKING:
-    from acp_host.host.session.hosted import LiveSession
 
 # No client sends these again, and the owner's turn goes on while the database is away.
 _MUST_ARRIVE: Final = ("answer", "cancel", "withdraw")
@@ -19,9 +18,10 @@ _RETRY_DELAY: Final = 0.25
 _LOST: Final = RpcError(INTERNAL_ERROR, "This host was cut off, so the outcome is unknown")
 
 
-class Posts:
-    def __init__(self, live: "LiveSession") -> None:
-        self._live = live
+class Inbox:
+    def __init__(self, node: Node, shared: SharedSession) -> None:
+        self._node = node
+        self._shared = shared
         self._replies: dict[int, Json | None] = {}
 
     @property
@@ -29,27 +29,29 @@ class Posts:
         return None in self._replies.values()
 
     async def send(self, command: Json) -> Json:
-        live, host = self._live, self._live.host
-        posting = partial(coordination.post, host.store.database, session=live.key, sender=host.id)
+        shared, host = self._shared, self._node
+        posting = partial(
+            coordination.post, host.store.database, session=shared.key, sender=host.id
+        )
         command_id = await host.store.writing(partial(posting, command=command))
         self._replies[command_id] = None
-        host.cluster.wake(live)
+        shared.wake()
 
         def is_undeliverable() -> bool:
-            return "to" in command and command["to"] not in live.others
+            return "to" in command and command["to"] not in shared.others
 
         try:
-            await live.changed.until(
-                lambda: self._replies[command_id] or live.purged or is_undeliverable()
+            await shared.changed.until(
+                lambda: self._replies[command_id] or shared.purged or is_undeliverable()
             )
         finally:
             reply = self._replies.pop(command_id)
             host.cluster.retract(command_id)
-            host.cluster.wake(live)
+            shared.wake()
         if reply is None and is_undeliverable():
             raise RpcError(INTERNAL_ERROR, "The client disconnected before it answered")
         if reply is None or reply.get("unknown"):
-            raise UnknownSessionError(live.id)
+            raise UnknownSessionError(shared.id)
         if "error" in reply:
             raise RpcError.from_json(reply["error"])
         result: Json = reply["result"]
@@ -57,17 +59,18 @@ class Posts:
 
     async def wait_to_retry(self, command: Json, error: StoreError, turn: int) -> None:
         """Raises the error, unless the command still has to reach the owner of that turn."""
-        live = self._live
+        shared = self._shared
         if command["verb"] not in _MUST_ARRIVE or isinstance(error, UnknownSessionError):
             raise error
         await anyio.sleep(_RETRY_DELAY)
-        if live.host.stopping or not live.state.busy or live.state.turns != turn:
+        if self._node.stopping or not shared.state.busy or shared.state.turns != turn:
             raise error
 
     def receive(self, replies: dict[int, Json]) -> None:
         if self._replies:
             self._replies.update(item for item in replies.items() if item[0] in self._replies)
-            self._live.changed.notify()  # also so that an errand notices that its host has gone
+            # Also so that a call to a client notices that its host has gone.
+            self._shared.changed.notify()
 
     def fail_all(self) -> None:
         lost = {"error": _LOST.as_json()}

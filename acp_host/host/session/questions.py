@@ -1,23 +1,19 @@
 """Permission requests and elicitations, on the owner's side. No answer never approves."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
 from acp_host.codec import MAX_DEPTH, Json, dumps_within, loads
 from acp_host.conversation import asks
 from acp_host.conversation.events import Fact
 from acp_host.store.coordination import Presence
-from acp_host.store.journal import new_id
+from acp_host.store.journal import Journal, new_id
 from acp_host.tasks import Signal
-
-if TYPE_CHECKING:
-    from acp_host.host.session.runner import Runner
 
 
 class Questions:
-    def __init__(self, runner: "Runner") -> None:
-        self._runner = runner
-        self._journal = runner.journal
+    def __init__(self, journal: Journal, report_state: Callable[[], None]) -> None:
+        self._report_state = report_state
+        self._journal = journal
         self._answers: dict[str, Json | None] = {}
         self._lasting: set[str] = set()
         self._answered = Signal()
@@ -28,7 +24,7 @@ class Questions:
         self._journal.add(
             {"sessionUpdate": Fact.ASKED, "askId": ask_id, "method": method, "params": params}
         )
-        self._runner.report_state()
+        self._report_state()
         self._answers[ask_id] = None
         if outlives_turn:
             self._lasting.add(ask_id)
@@ -45,7 +41,7 @@ class Questions:
 
     def answer(self, ask_id: str, result: Json, actor: str | None, report: bool = True) -> None:
         """The first answer wins."""
-        if ask_id in self._runner.state.asked:
+        if ask_id in self._journal.state.asked:
             self._journal.add(
                 {"sessionUpdate": Fact.ANSWERED, "askId": ask_id, "result": result}, actor
             )
@@ -53,21 +49,21 @@ class Questions:
                 self._answers[ask_id] = result
             self._answered.notify()
             if report:
-                self._runner.report_state()
+                self._report_state()
 
     def dismiss_all(self, actor: str | None) -> None:
-        for ask_id, ask in self._runner.state.asked.items():
+        for ask_id, ask in self._journal.state.asked.items():
             self.answer(ask_id, asks.no_answer(ask["method"]), actor, report=False)
 
     def end_turn(self) -> None:
-        for ask_id, ask in self._runner.state.asked.items():
+        for ask_id, ask in self._journal.state.asked.items():
             if ask_id not in self._lasting:
                 self.answer(ask_id, asks.no_answer(ask["method"]), None, report=False)
 
     def dismiss_passed(self, audiences: Iterable[Presence]) -> None:
         """Give up on whatever every client has dismissed or cannot answer."""
         passed = [audience.passed for audience in audiences if audience.clients]
-        for ask_id, ask in self._runner.state.asked.items():
+        for ask_id, ask in self._journal.state.asked.items():
             if passed and all(ask_id in ids for ids in passed):
                 self.answer(ask_id, asks.no_answer(ask["method"]), None)
 

@@ -1,0 +1,66 @@
+"""All that a `Turn` or a `Session` needs of the host. The `session` package provides it."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
+
+from acp_host.codec import Json
+from acp_host.host.api.peer import Peer
+from acp_host.store.database import Connection
+from acp_host.store.journal import Journal
+
+T = TypeVar("T")
+
+
+class Origin(Protocol):
+    """The client for which a backend opens a session, and what its request carried."""
+
+    peer: Peer
+    mcp_servers: list[Json]
+    extra: Json  # `_meta`, and fields that the host does not know
+    listed: dict[str, Json]  # a wrapped agent's rows for its sessions, if they are at hand
+
+
+class Owner(Protocol):
+    """One session, in the process that may write to its log."""
+
+    journal: Journal
+    background: Any  # the work that goes on between turns, as the backend last listed it
+
+    @property
+    def session_id(self) -> str: ...
+
+    @property
+    def is_announced(self) -> bool:
+        """Whether a client has been told that the session exists."""
+
+    async def read(self, query: Callable[[Connection, int], T]) -> T:
+        """Run a query, which is given the session's key."""
+
+    def sender(self, prompt_id: str) -> Peer | None: ...
+
+    async def ask(self, method: str, params: Json, outlives_turn: bool) -> Json: ...
+
+    def offers(self, method: str) -> bool: ...
+
+    async def request(self, method: str, params: Json) -> Any: ...
+
+    def notify(self, method: str, params: Json) -> None: ...
+
+    def set_background(self, items: list[Json]) -> None: ...
+
+    def end_background(self) -> None: ...
+
+    def start_turn(self, work: Callable[[Any], Awaitable[str | None]]) -> None: ...
+
+    async def prompt_held(self) -> None:
+        """Wait until a prompt is in the queue."""
+
+    def in_use(self) -> AbstractContextManager[object]:
+        """Keeps the session in memory, and its backend open, even if every client leaves."""
+
+    async def rename(self, session_id: str) -> None:
+        """Give a session that is not yet announced another ID, if that is unused."""
+
+    async def hand_to(self, names: tuple[str, ...]) -> None:
+        """Record that the wrapped agent with these names has the session now."""

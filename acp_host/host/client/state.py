@@ -1,0 +1,48 @@
+"""What the handlers of a client's requests know of its connection."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from typing import Any
+
+from acp_host.host.api.peer import Peer
+from acp_host.host.client.agent_sessions import AgentSessions
+from acp_host.host.client.attachment import Attachment
+from acp_host.host.client.call import Call
+from acp_host.host.cluster.node import Node
+from acp_host.host.session.hosted import HostedSession
+from acp_host.host.session.registry import Registry
+from acp_host.protocol.capabilities import Agent, Capabilities
+from acp_host.protocol.dialect import Dialect
+from acp_host.protocol.dialect_v1 import V1Dialect
+
+
+class ClientState(ABC):
+    def __init__(self, node: Node, sessions: Registry, peer: Peer) -> None:
+        self.host_id = node.id
+        self.backend = node.backend
+        self.store = node.store
+        self.sessions = sessions
+        self.peer = peer
+        self.version = 0  # until `initialize` succeeds
+        self.capabilities = Capabilities()  # as offered to this client
+        self.backend_agent: Agent | None = None  # whole, where `capabilities` has less of it
+        self.attachments: dict[str, Attachment] = {}  # by session, once it has been answered
+        self.agent_sessions = AgentSessions(node.backend, peer)
+
+    @property
+    def lenient(self) -> bool:
+        """Whether a wrapped agent, and not the host, judges what this client sends."""
+        return self.backend.relays and self.peer.caller.local
+
+    def dialect_for(self, session_id: str) -> Dialect:
+        dialect, agent = V1Dialect if self.version == 1 else Dialect, self.backend_agent
+        return dialect(session_id, self.peer.client, agent.version if agent else None)
+
+    def attach(self, hosted: HostedSession) -> Attachment:
+        dialect, listed = self.dialect_for(hosted.id), self.agent_sessions.importing
+        return Attachment(hosted, self.peer, dialect, self.attachments, self.lenient, listed)
+
+    @abstractmethod
+    def apart(self, call: Call, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:
+        """Finish a call without holding up the session's later messages."""

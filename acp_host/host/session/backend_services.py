@@ -1,0 +1,104 @@
+"""What the owner of a session does for its backend: the `Owner` behind a `Turn` or a `Session`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from acp_host.codec import Json
+from acp_host.conversation import turns
+from acp_host.conversation.events import Fact
+from acp_host.host.api import endings
+from acp_host.host.api.peer import Peer
+from acp_host.host.api.turn import Reply, Turn
+from acp_host.host.session import belonging
+from acp_host.host.session.client_calls import ClientCalls
+from acp_host.host.session.inbox import Inbox
+from acp_host.host.session.questions import Questions
+from acp_host.host.session.shared import SharedSession
+from acp_host.store import agents
+from acp_host.store.database import Connection
+from acp_host.store.journal import Journal
+
+T = TypeVar("T")
+
+
+class BackendServices:
+    def __init__(
+        self, shared: SharedSession, inbox: Inbox, journal: Journal, queue: Callable[[Reply], None]
+    ) -> None:
+        self.journal = journal
+        self.turn: Turn | None = None
+        self.background: Any = journal.state.status.get("background")
+        self.questions = Questions(journal, self.report_state)
+        self._shared = shared
+        self._calls = ClientCalls(shared, inbox, journal)
+        self._queue = queue
+
+    @property
+    def session_id(self) -> str:
+        return self._shared.id
+
+    @property
+    def is_announced(self) -> bool:
+        return not self._shared.creating
+
+    def report_state(self, **ending: Any) -> None:
+        """Log the state, if it has changed."""
+        if due := turns.state_report(self.journal.state, bool(self.turn), self.background, ending):
+            self.journal.add(due)
+
+    async def read(self, query: Callable[[Connection, int], T]) -> T:
+        return await self._shared.store.reading(lambda conn: query(conn, self._shared.key))
+
+    def sender(self, prompt_id: str) -> Peer | None:
+        origin = self._shared.origins.get(prompt_id)
+        return origin.peer if origin else None
+
+    async def ask(self, method: str, params: Json, outlives_turn: bool) -> Json:
+        return await self.questions.ask(method, params, outlives_turn)
+
+    def offers(self, method: str) -> bool:
+        return self._calls.provider(method, self.turn) is not None
+
+    async def request(self, method: str, params: Json) -> Any:
+        return await self._calls.request(method, params, self.turn)
+
+    def notify(self, method: str, params: Json) -> None:
+        for attachment in self._shared.attachments:
+            if not method.startswith("elicitation/") or "url" in attachment.peer.client.features:
+                attachment.peer.notify(method, params, self._shared.id)
+
+    def set_background(self, items: list[Json]) -> None:
+        self.background = items
+        self.report_state()
+
+    def end_background(self) -> None:
+        endings.finish(self.journal, self.journal.state.background, "cancelled")
+        self.background = self.background and []
+        self.report_state()
+
+    def start_turn(self, work: Reply) -> None:
+        self._queue(work)
+
+    async def prompt_held(self) -> None:
+        await self._shared.changed.until(lambda: self.journal.state.held)
+
+    def in_use(self) -> AbstractContextManager[object]:
+        return self._shared.in_use()
+
+    async def rename(self, session_id: str) -> None:
+        shared = self._shared
+        await self.journal.flush()
+        if session_id not in shared.directory and await shared.store.writing(
+            lambda conn: agents.rename(conn, shared.key, session_id)
+        ):
+            shared.directory.move(shared.id, session_id)
+            shared.id = self.journal.tip.session_id = session_id
+            for attachment in shared.attachments:
+                attachment.address(session_id)
+
+    async def hand_to(self, names: tuple[str, ...]) -> None:
+        if not await belonging.belongs(self._shared, names):
+            belonging.hand_to(self.journal, names[0], {})
+        elif self.journal.state.settings.get("backend") != names[0]:
+            self.journal.add({"sessionUpdate": Fact.SETTINGS, "backend": names[0]})
