@@ -56,6 +56,7 @@ class Instance:
         self.timeout = timeout
         self.routes: dict[str, Receiver] = {}  # by the agent's ID of a session or subagent session
         self.loaded: set[str] = set()  # the sessions that it holds in memory
+        self.abandoned: set[str] = set()  # the sessions whose loading was withdrawn
         self.has_served = False  # a session
         self.pinned = False  # by a call outside any session, which it may remember in memory alone
         self.retired = False  # it gets no more sessions

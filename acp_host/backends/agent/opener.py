@@ -127,7 +127,8 @@ class Opener:
         try:
             if note and note.session == session.id:
                 self.why_unknown = "The agent cannot reopen its own session"
-                if note.id in relay.instance.loaded:  # its copy may be stale
+                # That process's copy may be stale, or it may still be replaying it.
+                if note.id in relay.instance.loaded or note.id in relay.instance.abandoned:
                     relay.instance.retire()
                     relay = await self._rejoin(relay, peer)
                 if agent.can("resume") or agent.can("load"):
@@ -166,14 +167,18 @@ class Opener:
         agent = relay.instance.agent
         if error.code == errors.INVALID_REQUEST and member(error.data, "reason"):
             return True  # Codex's way, and it does not list a thread whose provider is missing
-        if error.code == errors.NOT_FOUND or not (relay.link.alive and agent.can("list")):
+        if error.code in (errors.NOT_FOUND, errors.METHOD_NOT_FOUND) or not (
+            relay.link.alive and agent.can("list")
+        ):
             return False
         try:
             return bool(
                 await self._find(relay, {"cwd": self._session.cwd}) or await self._find(relay, {})
             )
-        except (RpcError, TimeoutError):
+        except TimeoutError:
             return True
+        except RpcError as refusal:
+            return refusal.code != errors.METHOD_NOT_FOUND
 
     async def _find(self, relay: Relay, params: Json) -> Json:
         async with asyncio.timeout(_LIST_TIMEOUT):
@@ -234,7 +239,12 @@ class Opener:
             params["replayFrom"] = {"type": "start"}
         relay.route(note.id)
         relay.replay = replay = Replay()
-        await self._set_up(relay, method, params, partial(self._opened, relay))
+        try:
+            await self._set_up(relay, method, params, partial(self._opened, relay))
+        except asyncio.CancelledError:
+            relay.instance.loaded.add(note.id)  # so that it is closed
+            relay.instance.abandoned.add(note.id)
+            raise
         adopting = self._purpose == "adopt"
         if method == "session/load" and (adopting or (note.turns and not replay.size)):
             seen = -1
