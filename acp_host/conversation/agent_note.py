@@ -3,7 +3,7 @@
 from typing import Any, Final, NamedTuple
 
 from acp_host.codec import Json
-from acp_host.conversation.events import Fact
+from acp_host.conversation import facts
 from acp_host.conversation.fold import is_id
 
 # Format 0001 has one note of this name, for whichever agent had the session last.
@@ -27,8 +27,7 @@ class AgentNote(NamedTuple):
         return None
 
     def as_fact(self) -> Json:
-        name = note_name(self.agent)
-        return {"sessionUpdate": Fact.NOTE, "noteId": name, "value": self._asdict()}
+        return facts.note(noteId=note_name(self.agent), value=self._asdict())
 
 
 def note_name(agent: str) -> str:

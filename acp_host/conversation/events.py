@@ -12,20 +12,23 @@ FACT_PREFIX: Final = "_host/"
 
 
 class Fact:
-    """Kinds of event that the host records about itself. Clients never receive them as such."""
+    """Kinds of event that the host records about itself. Clients never receive them as such.
 
-    CREATED: Final = "_host/created"  # cwd, owner?, forkedFrom?
-    SETTINGS: Final = "_host/settings"  # additionalDirectories?, systemPrompt?, backend?
-    HELD: Final = "_host/prompt_held"  # promptId, prompt, key?, host
-    DROPPED: Final = "_host/prompt_dropped"  # promptId, reason: cancelled, withdrawn or expired
-    INSERTED: Final = "_host/prompt_inserted"  # promptId, key?
-    ASKED: Final = "_host/asked"  # askId, method, params
-    ANSWERED: Final = "_host/answered"  # askId, result
-    NOTE: Final = "_host/note"  # noteId, value: a backend's private state
-    CHILD: Final = "_host/child"  # sessionId, update: an update of a subagent's session
-    ADOPTED: Final = "_host/adopted"  # agent, turns, activeAt?: ends history from an agent's replay
-    RELAYED: Final = "_host/relayed"  # to: agent or client, method, and params, result or error
-    MOVED: Final = "_host/moved"  # cwd
+    `facts.py` has the fields of those that have any.
+    """
+
+    CREATED: Final = "_host/created"
+    SETTINGS: Final = "_host/settings"
+    HELD: Final = "_host/prompt_held"
+    DROPPED: Final = "_host/prompt_dropped"
+    INSERTED: Final = "_host/prompt_inserted"
+    ASKED: Final = "_host/asked"
+    ANSWERED: Final = "_host/answered"
+    NOTE: Final = "_host/note"
+    CHILD: Final = "_host/child"
+    ADOPTED: Final = "_host/adopted"
+    RELAYED: Final = "_host/relayed"
+    MOVED: Final = "_host/moved"
     CANCELLED: Final = "_host/cancelled"
     CLOSED: Final = "_host/closed"
     ARCHIVED: Final = "_host/archived"

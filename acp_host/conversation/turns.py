@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from acp_host.codec import Json
-from acp_host.conversation.events import FINAL_STATUSES, Fact, fork_point
+from acp_host.conversation import facts
+from acp_host.conversation.events import FINAL_STATUSES, fork_point
 from acp_host.conversation.fold import Key
 from acp_host.conversation.state import State
 from acp_host.conversation.titles import title_of
@@ -16,7 +17,7 @@ from acp_host.conversation.titles import title_of
 def insertion(state: State, prompt: Json) -> tuple[list[Json], list[Json]]:
     """What begins a prompt's turn: the part that is its sender's doing, and then the host's."""
     prompt_id, blocks = prompt["promptId"], prompt["prompt"]
-    fact = {"sessionUpdate": Fact.INSERTED, "promptId": prompt_id}
+    fact = facts.inserted(promptId=prompt_id)
     if prompt.get("key"):
         fact["key"] = prompt["key"]
     message = {"sessionUpdate": "user_message", "messageId": prompt_id, "content": blocks}
@@ -29,7 +30,7 @@ def insertion(state: State, prompt: Json) -> tuple[list[Json], list[Json]]:
 def drops(state: State, prompt_ids: Iterable[str], reason: str) -> list[Json]:
     """A prompt that has begun, or was dropped already, stays as it is."""
     held = (prompt_id for prompt_id in prompt_ids if prompt_id in state.held)
-    return [{"sessionUpdate": Fact.DROPPED, "promptId": each, "reason": reason} for each in held]
+    return [facts.dropped(promptId=each, reason=reason) for each in held]
 
 
 def state_report(state: State, running: bool, background: Any, ending: Json) -> Json | None:

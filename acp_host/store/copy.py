@@ -7,7 +7,8 @@ from time import time
 from sqlalchemy import Connection
 
 from acp_host.codec import Json, dumps
-from acp_host.conversation.events import Entry, Event, Fact, Run
+from acp_host.conversation import facts
+from acp_host.conversation.events import Entry, Event, Run
 from acp_host.store import history
 from acp_host.store.append import Batch, Tip, append, settle
 from acp_host.store.database import Database
@@ -76,17 +77,13 @@ def fork(
 
     tip = Tip(new_id)
     write_entries(database, conn, tip, LogReader(source.key).entries(conn, until))
-    created = {"cwd": cwd or state.cwd, "owner": owner, "forkedFrom": source_id}
     # What was waiting or running in the source stays there.
     closing: Iterable[Json] = chain(
-        (
-            {"sessionUpdate": Fact.DROPPED, "promptId": p, "reason": "forked"}
-            for p in tip.state.held
-        ),
-        ({"sessionUpdate": Fact.ANSWERED, "askId": a, "result": None} for a in tip.state.asked),
+        (facts.dropped(promptId=p, reason="forked") for p in tip.state.held),
+        (facts.answered(askId=a, result=None) for a in tip.state.asked),
         [{"sessionUpdate": "state_update", "state": "idle"}]
         * bool(tip.state.status.get("background")),
-        [{"sessionUpdate": Fact.CREATED, **created}],
+        [facts.created(cwd=cwd or state.cwd, owner=owner, forkedFrom=source_id)],
     )
     at = max(int(time() * 1000), tip.state.at)
     events = [

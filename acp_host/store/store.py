@@ -13,6 +13,7 @@ import anyio.to_thread
 from sqlalchemy import Connection, select
 
 from acp_host.codec import Json
+from acp_host.conversation import facts
 from acp_host.conversation.config import options_after
 from acp_host.conversation.events import MAX_SEQ, Entry, Event, Fact, expand
 from acp_host.conversation.fold import Entity, checked_id
@@ -335,11 +336,7 @@ class Store:
 def created(cwd: str, owner: str | None) -> Json:
     if "\0" in cwd or len(cwd.encode(errors="replace")) > 2048:
         raise ValueError("A working directory must be at most 2048 bytes long, with no NUL")
-    return {
-        "sessionUpdate": Fact.CREATED,
-        "cwd": cwd,
-        "owner": owner and checked_id(owner, "owner"),
-    }
+    return facts.created(cwd=cwd, owner=owner and checked_id(owner, "owner"))
 
 
 def _bounded(seq: int) -> int:

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from typing import Any, Final, NoReturn
 
 from acp_host.codec import Json, dumps_within, loads
-from acp_host.conversation import asks
-from acp_host.conversation.events import Fact, chunk_text, objects, text_block
+from acp_host.conversation import asks, facts
+from acp_host.conversation.events import chunk_text, objects, text_block
 from acp_host.conversation.fold import Entity, checked_id, regresses
 from acp_host.host.api import endings
 from acp_host.host.api.owner import Owner
@@ -206,8 +206,8 @@ class Output:
     async def remember(self, name: str, value: Any) -> None:
         """Keep a JSON value in the log, for the backend alone. A later value replaces it."""
         await self._check()
-        note = {"noteId": checked_id(name, "name"), "value": loads(dumps_within(value))}
-        if self._journal.add({"sessionUpdate": Fact.NOTE, **note}):
+        note = facts.note(noteId=checked_id(name, "name"), value=loads(dumps_within(value)))
+        if self._journal.add(note):
             await self._journal.pace()
 
     async def recall(self, name: str) -> Any:

@@ -7,8 +7,9 @@ from time import time
 from typing import Any, Final
 
 from acp_host.codec import Json, dumps_within, loads
+from acp_host.conversation import facts
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote, note_name
-from acp_host.conversation.events import Fact, fork_point
+from acp_host.conversation.events import fork_point
 from acp_host.conversation.state import State, idle
 from acp_host.host.api.owner import Origin, Owner
 from acp_host.host.api.turn import Purpose, Session
@@ -37,7 +38,7 @@ def masked(value: Any, secret: bool = False) -> Any:
 
 def relayed(to: str, method: str, **parts: Any) -> Json:
     """The fact that records a message which is no update: its `params`, `result` or `error`."""
-    fact = {"sessionUpdate": Fact.RELAYED, "to": to, "method": method, **masked(parts)}
+    fact = facts.relayed(to=to, method=method, **masked(parts))
     copy: Json = loads(dumps_within(fact, 210))
     return copy
 
@@ -81,7 +82,7 @@ class RelaySession(Session):
         """Keep the rest of the agent's answer to new or load, for loads that the log answers."""
         self._result = fields
         if not self._ended and (kept := masked(fields)) != self.state.settings.get("setup", {}):
-            self._journal.add({"sessionUpdate": Fact.SETTINGS, "setup": kept})
+            self._journal.add(facts.settings(setup=kept))
 
     def outdated(self, origin: Origin | None) -> bool:
         """Each client has its own agent process, which has that client's login and providers."""
@@ -114,7 +115,7 @@ class RelaySession(Session):
         if title and not self.state.title and not self.state.in_turn:
             journal.add_past([("", {"sessionUpdate": "session_info_update", "title": title})])
         known = {"activeAt": min(active_at, int(time() * 1000))} if active_at else {}
-        journal.add({"sessionUpdate": Fact.ADOPTED, "agent": agent, "turns": taken, **known})
+        journal.add(facts.adopted(agent=agent, turns=taken, **known))
 
     def _as_turn(self, updates: list[tuple[str, Json]]) -> Iterable[tuple[str, Json]]:
         turns = self.state.turns

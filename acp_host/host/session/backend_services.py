@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from acp_host.codec import Json
-from acp_host.conversation import turns
-from acp_host.conversation.events import Fact
+from acp_host.conversation import facts, turns
 from acp_host.host.api import endings
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.turn import Reply, Turn
@@ -101,4 +100,4 @@ class BackendServices:
         if not await belonging.belongs(self._shared, names):
             belonging.hand_to(self.journal, names[0], {})
         elif self.journal.state.settings.get("backend") != names[0]:
-            self.journal.add({"sessionUpdate": Fact.SETTINGS, "backend": names[0]})
+            self.journal.add(facts.settings(backend=names[0]))

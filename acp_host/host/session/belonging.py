@@ -3,8 +3,8 @@
 from hashlib import sha256
 
 from acp_host.codec import Json, dumps
+from acp_host.conversation import facts
 from acp_host.conversation.config import config_update, with_values
-from acp_host.conversation.events import Fact
 from acp_host.conversation.state import State
 from acp_host.host.api import endings
 from acp_host.host.api.backend import Backend
@@ -29,15 +29,16 @@ def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
     """
     state = journal.state
     earlier = state.settings.get("backend")
-    fact = {"sessionUpdate": Fact.SETTINGS, "backend": name}
     if earlier in (None, name):
         if earlier is None:
-            journal.add(fact)
+            journal.add(facts.settings(backend=name))
         return
     configs = state.settings.get("configs", {}) | {earlier: state.chosen}
     own = configs.pop(name, None)
-    kept = {"configs": configs, "chosen": own if isinstance(own, dict) else otherwise}
-    journal.add(fact | kept | {"declared": None, "setup": {}})
+    chosen = own if isinstance(own, dict) else otherwise
+    journal.add(
+        facts.settings(backend=name, configs=configs, chosen=chosen, declared=None, setup={})
+    )
     if state.turns > state.in_turn:
         text = f"This session was held with {earlier}. {name} goes on from its history."
         endings.tell(journal, text)
@@ -57,10 +58,10 @@ def adjust(journal: Journal, backend: Backend, actor: str | None, settings: Json
     """Record a client's settings, and this backend's options and commands if they are new."""
     state, settings = journal.state, dict(settings)
     if (cwd := settings.pop("cwd", state.cwd)) != state.cwd:
-        journal.add({"sessionUpdate": Fact.MOVED, "cwd": cwd}, actor)
+        journal.add(facts.moved(cwd=cwd), actor)
     if not would_adjust(backend, state, settings):
         return
-    fact = {"sessionUpdate": Fact.SETTINGS, **settings, **_declaration(backend, state)}
+    fact = facts.settings(**settings, **_declaration(backend, state))
     if fact.get("declared") in (None, state.settings.get("declared")):
         journal.add(fact, actor)
         return

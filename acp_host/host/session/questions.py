@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from acp_host.codec import MAX_DEPTH, Json, dumps_within, loads
-from acp_host.conversation import asks
-from acp_host.conversation.events import Fact
+from acp_host.conversation import asks, facts
 from acp_host.store.coordination import Presence
 from acp_host.store.journal import Journal, new_id
 from acp_host.tasks import Signal
@@ -21,9 +20,7 @@ class Questions:
     async def ask(self, method: str, params: Json, outlives_turn: bool) -> Json:
         ask_id = new_id("ask")
         params = loads(dumps_within(params, MAX_DEPTH + 10))
-        self._journal.add(
-            {"sessionUpdate": Fact.ASKED, "askId": ask_id, "method": method, "params": params}
-        )
+        self._journal.add(facts.asked(askId=ask_id, method=method, params=params))
         self._report_state()
         self._answers[ask_id] = None
         if outlives_turn:
@@ -42,9 +39,7 @@ class Questions:
     def answer(self, ask_id: str, result: Json, actor: str | None, report: bool = True) -> None:
         """The first answer wins."""
         if ask_id in self._journal.state.asked:
-            self._journal.add(
-                {"sessionUpdate": Fact.ANSWERED, "askId": ask_id, "result": result}, actor
-            )
+            self._journal.add(facts.answered(askId=ask_id, result=result), actor)
             if ask_id in self._answers:
                 self._answers[ask_id] = result
             self._answered.notify()

@@ -8,7 +8,7 @@ from time import monotonic, time
 from typing import Any, Final
 
 from acp_host.codec import Json
-from acp_host.conversation import turns
+from acp_host.conversation import facts, turns
 from acp_host.conversation.events import Event, Fact, text_of
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State
@@ -91,12 +91,12 @@ class Runner:
     def enqueue(self, prompt: Json, actor: str) -> None:
         free = not self.turn and not self.state.held and not (self._stopped or self._preparing)
         if prompt.pop("overtaken", False):  # by a cancel that was sent after it
-            self.journal.add({"sessionUpdate": Fact.HELD, **prompt}, actor)
+            self.journal.add(facts.held(**prompt), actor)
             self.drop([prompt["promptId"]], "cancelled", actor)
         elif free and prompt["host"] == self._node.id:
             self._insert(prompt, actor)
         else:
-            self.journal.add({"sessionUpdate": Fact.HELD, **prompt}, actor)
+            self.journal.add(facts.held(**prompt), actor)
             self._advance()
 
     def _enqueue_unprompted(self, work: Reply) -> None:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, Final, Literal, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from acp_host.codec import Json
+from acp_host.conversation import facts
 from acp_host.conversation.events import (
     FACT_PREFIX,
     GENESIS,
@@ -44,19 +46,7 @@ _BATCHES_AT_ONCE: Final = 4
 _RUN_BYTES: Final = 256 * 1024
 _stamp = attrgetter("at", "turn", "message_id", "actor", "kind")
 
-# What a host relies on in its own facts, without looking.
-_FACT_FIELDS: Final[dict[str, dict[str, type]]] = {
-    Fact.CREATED: {"cwd": str},
-    Fact.HELD: {"promptId": str, "prompt": list, "host": str},
-    Fact.INSERTED: {"promptId": str},
-    Fact.DROPPED: {"promptId": str, "reason": str},
-    Fact.ASKED: {"askId": str, "method": str, "params": dict},
-    Fact.ANSWERED: {"askId": str, "result": object},
-    Fact.NOTE: {"value": object},
-    Fact.ADOPTED: {"agent": str, "turns": int},
-    Fact.MOVED: {"cwd": str},
-    Fact.CHILD: {"sessionId": str, "update": dict},
-}
+_ID_FIELDS: Final = ("promptId", "askId", "noteId", "sessionId", "owner", "forkedFrom", "backend")
 
 
 class Outcome(NamedTuple):
@@ -126,32 +116,10 @@ class _Source:
 
 def _check_meaning(event: Event, state: State) -> None:
     """Refuse what no host could have written. Anyone can compute a chain."""
-    fact = event.update
     if event.seq == 1 and event.kind != Fact.CREATED:
         raise ValueError(f"a session must begin with {Fact.CREATED}")
-    for name, expected in _FACT_FIELDS.get(event.kind, {}).items():
-        if name not in fact or not isinstance(fact[name], expected):
-            raise ValueError(f'{event.kind} has no valid "{name}"')
-        if name.endswith("Id"):
-            checked_id(fact[name], name)
-    if event.kind == Fact.CREATED:
-        created(fact["cwd"], records.optional_id(fact, "owner"))
-        records.optional_id(fact, "forkedFrom")
-    elif event.kind == Fact.MOVED:
-        created(fact["cwd"], None)
-    elif event.kind == Fact.ADOPTED:
-        if type(at := fact.get("activeAt") or 0) is not int or not 0 <= at <= event.at:
-            raise ValueError(f'{event.kind} has no valid "activeAt"')
-    elif event.kind == Fact.SETTINGS:
-        _check_settings(fact)
-    elif event.kind in (Fact.HELD, Fact.INSERTED):
-        key = fact.get("key")
-        if key is not None and not (isinstance(key, str) and len(key) <= MAX_KEY_LENGTH):
-            raise ValueError(f'{event.kind} has no valid "key"')
-    elif event.kind == Fact.CHILD:
-        inner = checked_id(fact["update"].get("sessionUpdate"), "sessionUpdate")
-        if inner.startswith(FACT_PREFIX):
-            raise ValueError(f"a subagent cannot have a {inner} update")
+    if event.kind in facts.FIELDS:
+        _check_fact(event)
     if event.turn not in (None, state.turns) and (
         event.turn != state.turns + 1 or event.message_id is None
     ):
@@ -159,19 +127,38 @@ def _check_meaning(event: Event, state: State) -> None:
     key_of(event)
 
 
-def _check_settings(fact: Json) -> None:
-    records.optional_id(fact, "backend")
-    for name in ("chosen", "configs", "setup"):
-        if not isinstance(fact.get(name, {}), dict):
-            raise ValueError(f'{Fact.SETTINGS} has no valid "{name}"')
-    directories = fact.get("additionalDirectories") or []
-    if not isinstance(directories, list) or not all(isinstance(d, str) for d in directories):
-        raise ValueError(f'{Fact.SETTINGS} has no valid "additionalDirectories"')
+@cache
+def _type_of(kind: str) -> TypeAdapter[Json]:
+    return TypeAdapter(facts.FIELDS[kind])
+
+
+def _check_fact(event: Event) -> None:
+    """A host relies on its own facts without looking."""
+
+    def refusal(name: object) -> ValueError:
+        return ValueError(f'{event.kind} has no valid "{name}"')
+
+    try:
+        fact = _type_of(event.kind).validate_python(event.update, strict=True)
+    except ValidationError as error:
+        raise refusal(error.errors()[0]["loc"][0]) from None
+    for name in _ID_FIELDS:
+        records.optional_id(fact, name)
+    if "cwd" in fact:
+        created(fact["cwd"], None)
+    if len(fact.get("key") or "") > MAX_KEY_LENGTH:
+        raise refusal("key")
+    if not 0 <= fact.get("activeAt", 0) <= event.at:
+        raise refusal("activeAt")
     if fact.get("systemPrompt") is not None:
         try:
-            SystemPrompt.read(fact["systemPrompt"])
+            SystemPrompt.read(fact["systemPrompt"], lenient=True)
         except RpcError:
-            raise ValueError(f'{Fact.SETTINGS} has no valid "systemPrompt"') from None
+            raise refusal("systemPrompt") from None
+    if event.kind == Fact.CHILD:
+        inner = checked_id(fact["update"].get("sessionUpdate"), "sessionUpdate")
+        if inner.startswith(FACT_PREFIX):
+            raise ValueError(f"a subagent cannot have a {inner} update")
 
 
 def _in_runs(events: Iterable[Event]) -> Iterator[Entry]:

@@ -1,0 +1,120 @@
+"""The fields of the host's own events. Writers are checked against these, and so is an import."""
+
+from collections.abc import Callable
+from typing import Any, Final, NotRequired, ParamSpec
+
+from typing_extensions import TypedDict  # the one that pydantic can read on Python 3.11
+
+from acp_host.codec import Json
+from acp_host.conversation.events import Fact
+
+P = ParamSpec("P")
+
+FIELDS: Final[dict[str, Any]] = {}  # each kind's type
+
+
+class Created(TypedDict):
+    cwd: str
+    owner: NotRequired[str | None]
+    forkedFrom: NotRequired[str | None]
+
+
+class Settings(TypedDict, total=False):
+    """Each replaces the session's setting of that name."""
+
+    additionalDirectories: list[str] | None
+    systemPrompt: Json | None
+    backend: str | None
+    declared: str | None  # a digest of the backend's options and commands
+    chosen: Json  # the values of options, those that are not offered just now included
+    configs: Json  # the same for each earlier backend
+    setup: Json  # the rest of a wrapped agent's answer to opening the session
+
+
+class Held(TypedDict):
+    promptId: str
+    prompt: list[Json]
+    host: str  # the sender's
+    key: NotRequired[str | None]  # for retries
+    meta: NotRequired[Json]
+    extra: NotRequired[Json]  # the request's unknown fields
+    backend: NotRequired[str]  # the sender's, if there was background work
+
+
+class Dropped(TypedDict):
+    promptId: str
+    reason: str  # cancelled, withdrawn, expired or forked
+
+
+class Inserted(TypedDict):
+    promptId: str
+    key: NotRequired[str | None]
+
+
+class Asked(TypedDict):
+    askId: str
+    method: str
+    params: Json
+
+
+class Answered(TypedDict):
+    askId: str
+    result: Any
+
+
+class Note(TypedDict):
+    """A backend's private state."""
+
+    noteId: str
+    value: Any
+
+
+class Child(TypedDict):
+    """An update of a subagent's session."""
+
+    sessionId: str
+    update: Json
+
+
+class Adopted(TypedDict):
+    """Follows the turns that were taken from an agent's replay."""
+
+    agent: str
+    turns: int
+    activeAt: NotRequired[int]  # as the agent's list has it
+
+
+class Relayed(TypedDict):
+    """A message between a client and a wrapped agent that is no update."""
+
+    to: str  # "agent" or "client"
+    method: str
+    params: NotRequired[Any]
+    result: NotRequired[Any]
+    error: NotRequired[Any]
+
+
+class Moved(TypedDict):
+    cwd: str
+
+
+def _writer(kind: str, fields: Callable[P, object]) -> Callable[P, Json]:
+    def write(*_: P.args, **given: P.kwargs) -> Json:
+        return {"sessionUpdate": kind, **given}
+
+    FIELDS[kind] = fields
+    return write
+
+
+created = _writer(Fact.CREATED, Created)
+settings = _writer(Fact.SETTINGS, Settings)
+held = _writer(Fact.HELD, Held)
+dropped = _writer(Fact.DROPPED, Dropped)
+inserted = _writer(Fact.INSERTED, Inserted)
+asked = _writer(Fact.ASKED, Asked)
+answered = _writer(Fact.ANSWERED, Answered)
+note = _writer(Fact.NOTE, Note)
+adopted = _writer(Fact.ADOPTED, Adopted)
+relayed = _writer(Fact.RELAYED, Relayed)
+moved = _writer(Fact.MOVED, Moved)
+FIELDS[Fact.CHILD] = Child  # which `events.wrap` writes
