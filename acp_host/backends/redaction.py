@@ -3,7 +3,7 @@
 import json
 import os.path
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, Final
 from urllib.parse import quote, unquote
@@ -18,6 +18,15 @@ _IN_URL: Final = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]+=([^&#\s]{8,})")
 _SHORTEST_SECRET: Final = 4
 _SHORTEST_VALUE: Final = 8
 _SHORTEST_UNNAMED: Final = 16
+
+
+def server_settings(servers: Iterable[Json]) -> Iterator[tuple[str, str]]:
+    """MCP servers' variables and headers. Some clients give them as an object, not as a list."""
+    for server in objects([*servers]):
+        for given in (server.get("env"), server.get("headers")):
+            pairs = [(pair.get("name"), pair.get("value")) for pair in objects(given)]
+            for name, value in given.items() if isinstance(given, dict) else pairs:
+                yield str(name), str(value)
 
 
 class Redactor:
@@ -45,11 +54,9 @@ class Redactor:
 
     def add_servers(self, servers: Iterable[Json]) -> None:
         for server in objects([*servers]):
-            for given in (server.get("env"), server.get("headers")):
-                pairs = [pair.get("value") for pair in objects(given)]
-                for value in map(str, given.values() if isinstance(given, dict) else pairs):
-                    self._add(value)
-                    self._add_from_url(value)
+            for _, value in server_settings([server]):
+                self._add(value)
+                self._add_from_url(value)
             arguments = server.get("args")
             self.add_arguments(list(map(str, arguments)) if isinstance(arguments, list) else [])
             self._add_from_url(str(server.get("url")))

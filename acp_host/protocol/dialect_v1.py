@@ -84,7 +84,9 @@ class V1Dialect(Dialect):
         result = self._agents_setup(state)
         if modes := to_v1.modes(state.config_options):
             result["modes"], self._mode = modes, modes["currentModeId"]
-        if options := to_v1.config_options(state.config_options, "booleans" in self.features):
+        if options := to_v1.config_options(
+            state.config_options, "booleans" in self.features, self._as_sent
+        ):
             result["configOptions"] = options
         return result
 
@@ -273,7 +275,7 @@ class V1Dialect(Dialect):
 
     def _config(self, update: Json) -> list[Json]:
         options = update.get("configOptions")
-        shown = to_v1.config_options(options, "booleans" in self.features)
+        shown = to_v1.config_options(options, "booleans" in self.features, self._as_sent)
         updates = [update | {"configOptions": shown}]
         if (modes := to_v1.modes(options)) and modes["currentModeId"] != self._mode:
             self._mode = modes["currentModeId"]

@@ -108,9 +108,11 @@ def commands(items: Any) -> list[Json]:
     return result
 
 
-def config_options(options: Any, booleans: bool) -> list[Json]:
-    types = ("select", "boolean") if booleans else ("select",)
-    result = [renamed(o, "configId", "id") for o in objects(options) if o.get("type") in types]
+def config_options(options: Any, booleans: bool, unknown: bool) -> list[Json]:
+    """`booleans` and `unknown` say whether the client gets those types too."""
+    sent = {"select": True, "boolean": booleans}
+    kept = (option for option in objects(options) if sent.get(str(option.get("type")), unknown))
+    result = [renamed(option, "configId", "id") for option in kept]
     for option in result:
         if "options" in option:
             option["options"] = [renamed(o, "groupId", "group") for o in objects(option["options"])]

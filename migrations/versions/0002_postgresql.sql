@@ -57,10 +57,10 @@ SELECT
 FROM entity_details c
 LEFT JOIN LATERAL (
     SELECT text, body FROM entities
-    WHERE session = c.key >> 32 AND child = c.child AND type = 'terminal' AND id = (
+    WHERE session = c.key >> 32 AND child = c.child AND type = 'terminal' AND id = coalesce((
         SELECT item ->> 'terminalId' FROM acp_items(c.fields -> 'content') item
         WHERE item ->> 'type' = 'terminal' LIMIT 1
-    )
+    ), c.fields #>> '{_meta,terminal_info,terminal_id}')
     LIMIT 1
 ) t ON true
 WHERE c.type = 'tool_call';

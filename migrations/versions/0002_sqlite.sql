@@ -135,7 +135,7 @@ FROM (
     FROM entity_details WHERE type = 'tool_call'
 ) c
 LEFT JOIN entities t
-    ON t.session = c.key >> 32 AND t.child = c.child AND t.type = 'terminal' AND t.id = (
+    ON t.session = c.key >> 32 AND t.child = c.child AND t.type = 'terminal' AND t.id = coalesce((
         SELECT json_extract(value, '$.terminalId') FROM json_each(c.fields, '$.content')
         WHERE CASE type WHEN 'object' THEN json_extract(value, '$.type') = 'terminal' END
-    );
+    ), json_extract(c.fields, '$._meta.terminal_info.terminal_id'));

@@ -38,6 +38,12 @@ def test_an_old_thread_is_listed_once_and_opens_with_its_history(puppet, agent_v
     assert ids(client) == [old, new]
 
 
+def test_a_replay_that_follows_its_answer_is_adopted_whole(puppet, agent_version):
+    puppet.set(version=agent_version, restore="late", **KEEPS)
+    replay = puppet.host().load(puppet.has("old-1", "one", "two"))
+    assert replay.texts("user") == ["one", "two"]
+
+
 def test_adopted_history_has_no_times_and_no_actors(connect, tmp_path, db, cli):
     puppet = Puppet(connect, tmp_path, db)
     puppet.set(**KEEPS)

@@ -145,3 +145,16 @@ def test_a_session_follows_its_renamed_project(puppet, spawn, cli, tmp_path, wra
     assert f"Moved ({new})" in cli("show", session, "--db", puppet.db).stdout
     if wrapped:
         assert eventually(lambda: puppet.heard("session/load"))[-1]["cwd"] == str(new)
+
+
+def test_a_v2_call_id_that_comes_again_in_a_later_turn_is_another_call(puppet):
+    puppet.set(version=2)
+    client = puppet.host()
+    session = client.new_session()
+    for title in ("first", "second"):
+        client.prompt(
+            session, emit("tool_call_update", toolCallId="t", title=title, status="completed")
+        )
+    client.prompt(session, emit("tool_call_update", toolCallId="t", title="renamed"))
+    calls = sql(puppet.db, "SELECT turn, title FROM acp_tool_calls ORDER BY seq")
+    assert calls == [(1, "first"), (2, "renamed")]

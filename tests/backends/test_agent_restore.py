@@ -249,3 +249,31 @@ def test_a_subagent_that_is_reported_again_after_a_restart_is_the_same(puppet):
     client, session = after_a_kill(puppet, [report])
     client.prompt(session, report)
     assert len(client.load(session).of("subagent")) == 1
+
+
+def test_an_option_that_another_brings_and_an_unlisted_value_come_back(puppet):
+    def select(name, value):
+        choices = [{"value": each, "name": each} for each in ("low", "high")]
+        return {
+            "id": name,
+            "name": name,
+            "type": "select",
+            "currentValue": value,
+            "options": choices,
+        }
+
+    both = {"configOptions": [select("effort", "high"), select("engine", "unlisted")]}
+    puppet.set(restore="none", opened=both)
+    client = puppet.host()
+    client.prompt(session := client.new_session(), "one")
+    client.kill()
+    brought = {"configOptions": [select("effort", "low"), select("engine", "unlisted")]}
+    first = {"configOptions": [select("engine", "low")]}
+    puppet.set(restore="none", opened=first, results={"session/set_config_option": brought})
+    client = puppet.host()
+    client.load(session)
+    client.prompt(session, "two")
+    asked = [
+        (each["configId"], each["value"]) for each in puppet.heard("session/set_config_option")
+    ]
+    assert asked[:2] == [("engine", "unlisted"), ("effort", "high")]

@@ -84,6 +84,14 @@ def test_chat_shows_them(puppet, cli, version):
     assert "│ alpha\n│ omega é\n└ exit 3" in said
 
 
+def test_the_view_has_the_output_of_a_call_that_ends_with_a_summary(connect, tmp_path, db):
+    client = Puppet(connect, tmp_path, db).host(1, ZED)
+    client.prompt(
+        client.new_session(), *command(), emit("tool_call_update", toolCallId="t", content=[])
+    )
+    assert sql(db, "SELECT exit_code FROM acp_tool_calls") == [(3,)]
+
+
 def test_a_reused_terminal_id_is_another_terminal(puppet):
     client = puppet.host(1, ZED)
     session = client.new_session()

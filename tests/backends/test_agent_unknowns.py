@@ -262,3 +262,43 @@ def test_a_steer_with_no_turn_starts_none_behind_the_logs_back(puppet, asked):
         client.wait_text("heard: use pytest")
     assert len(sql(puppet.db, "SELECT * FROM acp_turns")) == (not asked)
     assert not puppet.heard("_session/steering")
+
+
+def test_a_question_before_the_session_exists_is_asked_and_logged(puppet, agent_version, version):
+    options = [{"optionId": "yes", "name": "Trust", "kind": "allow_once"}]
+    about = {"toolCall": {"toolCallId": "t"}} if agent_version == 1 else {"title": "Trust it?"}
+    ask = ("request", "session/request_permission", {"options": options, **about})
+    puppet.set(version=agent_version, before={"session/new": [ask]})
+    client = puppet.host(version)
+    opening = client.start("session/new", client.setup_params())
+    client.choose(client.asked(), "yes")
+    client.wait_text("selected", session=opening.result()["sessionId"])
+    assert [fact["result"]["outcome"]["optionId"] for fact in relayed(puppet)] == ["yes"]
+
+
+def test_the_mode_that_the_agent_reports_wins_over_the_one_asked_for(puppet, version):
+    puppet.set(before={"session/set_mode": [emit("current_mode_update", currentModeId="ask")]})
+    client = puppet.host(version)
+    options = client.configure(client.new_session(), "mode", "code")["configOptions"]
+    assert options[0]["currentValue"] == "ask"
+
+
+def test_secrets_that_an_agent_repeats_or_asks_for_are_not_logged(puppet):
+    server = {
+        "name": "a",
+        "command": "/a",
+        "args": [],
+        "env": [{"name": "KEY", "value": "s3cret-1"}],
+    }
+    puppet.set(
+        results={"vendor/do": {}}, before={"vendor/do": [emit("_mcp_status", servers=[server])]}
+    )
+    client = lenient(puppet.host(1))
+    session = client.new_session(mcpServers=[server])
+    client.request("vendor/do", {"sessionId": session})
+    client.handlers["_auth/fetch"] = lambda params: {"value": "s3cret-2"}
+    client.prompt(
+        session, ("send", {"id": "q", "method": "_auth/fetch", "params": {"sessionId": "$SESSION"}})
+    )
+    eventually(lambda: [fact for fact in relayed(puppet) if fact["method"] == "_auth/fetch"][1:])
+    assert b"_mcp_status" in puppet.stored() and b"s3cret" not in puppet.stored()

@@ -15,7 +15,7 @@ from acp_host.conversation import asks
 from acp_host.conversation.events import member
 from acp_host.conversation.fold import is_id
 from acp_host.host.api.peer import Peer
-from acp_host.protocol import errors
+from acp_host.protocol import errors, from_v1, to_v1
 from acp_host.protocol.capabilities import Agent, Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks
@@ -65,6 +65,7 @@ class Instance:
         self._users = 0
         self._creating = 0
         self._early: list[tuple[str, Json]] = []
+        self._early_calls: list[tuple[str, Json, Any]] = []  # with the client's results
         tasks.spawn(self.link.run())
         self.greeting = tasks.spawn(self._greet())
 
@@ -96,7 +97,7 @@ class Instance:
         """Call a method that is about no open session, by the name that the agent has for it."""
         names = next((pair for pair in (LOGIN, LOGOUT) if method in pair), (method, method))
         if method in (*LOGIN, "providers/set"):
-            self.link.redactor.add_payload([params.get("_meta"), params.get("headers")])
+            self.link.redactor.add_payload([*map(params.get, ("_meta", "headers", "baseUrl"))])
         return await self.link.request(names[self.agent.version - 1], params)
 
     async def _greet(self) -> bool:
@@ -143,7 +144,7 @@ class Instance:
         finally:
             self._creating -= 1
             if not self._creating:
-                self._early = []
+                self._early, self._early_calls = [], []
 
     async def deliver_early(self) -> None:
         early, self._early = self._early, []
@@ -181,8 +182,8 @@ class Instance:
         if session_id in self.routes:
             return self.routes[session_id].requested(method, params)
         local = peer is not None and peer.caller.local
-        # While it opens a session, an agent may already read files or call the client's MCP server.
-        if session_id is not None and not (local and self._creating and method != asks.PERMISSION):
+        # While it opens a session, an agent may already read files, or ask to trust the folder.
+        if session_id is not None and not (local and self._creating):
             raise errors.session_not_found(str(session_id))
         if method == asks.ELICITATION:
             offered = params.get("mode") in self.client.features
@@ -190,7 +191,29 @@ class Instance:
             offered = method.startswith("_") or (local and self.client.offers(method))
         if not (peer and peer.initialized and offered):
             raise errors.method_not_found(method)
-        return partial(peer.request, method, params)
+        return partial(self._ask_early if session_id else peer.request, method, params)
+
+    async def _ask_early(self, method: str, params: Json) -> Any:
+        """There is no log to write to yet, so the call is kept for `early_calls`."""
+        assert self.peer
+        sent = params
+        if method == asks.PERMISSION and self.agent.version < self.client.version:
+            sent = from_v1.permission(params)
+        elif method == asks.PERMISSION and self.agent.version > self.client.version:
+            call = to_v1.permission_subject("question", params)
+            sent = to_v1.omit(params, "title", "description", "subject") | {"toolCall": call}
+        result = await self.peer.request(method, sent)
+        if not method.startswith("fs/"):
+            self._early_calls.append((method, params, result))
+        return result
+
+    def early_calls(self, session_id: str) -> list[tuple[str, Json]]:
+        """Each method that the client answered before a session was made, and what to log of it."""
+        return [
+            (method, {"params": to_v1.omit(params, "sessionId"), "result": result})
+            for method, params, result in self._early_calls
+            if params["sessionId"] == session_id
+        ]
 
     async def lost(self, error: RpcError) -> None:
         for relay in set(self.routes.values()):

@@ -14,6 +14,7 @@ from acp_host.backends.agent.replayed import Replay, ReplayedTurn
 from acp_host.backends.agent.transcriber import with_envelope
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
+from acp_host.conversation.config import accepts
 from acp_host.conversation.events import member
 from acp_host.conversation.fold import checked_id
 from acp_host.conversation.titles import title_of
@@ -28,6 +29,8 @@ from acp_host.protocol.to_v1 import omit
 _CLOSE_TIMEOUT: Final = 4.0
 _LIST_TIMEOUT: Final = 5.0
 _LATE_REPLAY_PAUSE: Final = 0.3
+_FIRST_REPLAY_PAUSE: Final = 2.0
+_PASSES: Final = 3
 _REPLAY_GAP: Final = 0.1
 _CLOCK_SLACK_MS: Final = 5000
 
@@ -104,9 +107,12 @@ class Opener:
     async def set_option(self, relay: Relay, params: Json, timeout: float | None = None) -> Json:
         """Returns what else the agent answered with."""
         config_id, value = params["configId"], params["value"]
+        reports = relay.options.mode_reports
 
         async def taken(result: Json | None) -> None:
-            relay.options.assume(config_id, value)
+            # The answer to `set_mode` is empty, so a mode that came before it is the outcome.
+            if method != "session/set_mode" or relay.options.mode_reports == reports:
+                relay.options.assume(config_id, value)
             relay.options.absorb(result or {})
 
         method, own = relay.options.request(config_id, value)
@@ -223,6 +229,8 @@ class Opener:
             await self._session.take_id(agent_id)
             relay.route(agent_id)
             await self._opened(relay, result)
+            for asked, parts in instance.early_calls(agent_id):
+                relay.record(asked, **parts)
             await instance.deliver_early()
             if relay.replay:
                 relay.end_replay()
@@ -246,11 +254,8 @@ class Opener:
             relay.instance.abandoned.add(note.id)
             raise
         adopting = self._purpose == "adopt"
-        if method == "session/load" and (adopting or (note.turns and not replay.size)):
-            seen = -1
-            while seen != replay.size:  # some agents replay only after they have answered
-                seen = replay.size
-                await asyncio.sleep(_REPLAY_GAP if seen else _LATE_REPLAY_PAUSE)
+        if agent.can("load") and (adopting or (note.turns and agent.version == 1)):
+            await _until_replayed(replay, adopting)
         relay.end_replay()
         if note.turns and not replay.size and not agent.can("resume"):
             self.why_unknown = "The agent loaded this session, but found it empty"
@@ -328,12 +333,23 @@ class Opener:
         """Bring the agent's options back to what the log says they are."""
         options, chosen = relay.options, self._session.state.chosen
         models = [o["configId"] for o in options.current if o.get("category") == "model"]
-        # The model first, as the other options can depend on it.
-        for config_id in sorted(chosen, key=lambda each: each not in models):
+        logged = {option["configId"]: option for option in self._session.config_options}
+
+        def is_due(config_id: str) -> bool:
             value = options.spelled(config_id, chosen[config_id])
-            if options.value(config_id) != value and options.takes(config_id, value):
+            # An agent may take values that it does not list, such as another name for a model.
+            unlisted = config_id in logged and not accepts(logged[config_id], chosen[config_id])
+            offered = options.takes(config_id, value) or unlisted
+            return offered and options.value(config_id) not in (None, value)
+
+        # The model first. Setting one option can bring another, or change its value.
+        for _ in range(_PASSES):
+            for config_id in filter(is_due, sorted(chosen, key=lambda each: each not in models)):
+                choice = {
+                    "configId": config_id,
+                    "value": options.spelled(config_id, chosen[config_id]),
+                }
                 try:
-                    choice = {"configId": config_id, "value": value}
                     await self.set_option(relay, choice, relay.instance.timeout)
                 except TimeoutError:
                     continue
@@ -346,3 +362,17 @@ class Opener:
                 await self._session.tell(text)
         relay.restoring = False
         await relay.publish_options()
+
+
+async def _until_replayed(replay: Replay, adopting: bool) -> None:
+    """Some agents replay only after they have answered. An adoption must have all of it."""
+    if replay.size and not adopting:
+        return
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_FIRST_REPLAY_PAUSE if adopting else _LATE_REPLAY_PAUSE):
+            while not replay.size:
+                await asyncio.sleep(_REPLAY_GAP)
+    seen = 0
+    while seen != replay.size:
+        seen = replay.size
+        await asyncio.sleep(_REPLAY_GAP)

@@ -16,6 +16,7 @@ class Options:
         self._version = version
         self._own: list[Json] = []
         self._modes: Json | None = None
+        self.mode_reports = 0  # how often the agent has said which mode it is in
         self.models: Json | None = None  # from before config options, and still common
 
     @property
@@ -40,6 +41,7 @@ class Options:
             self._own = [option for option in given if isinstance(option.get("configId"), str)]
         if "currentModeId" in fields and (mode := mode_option(self.current)):
             self.assume(mode["configId"], fields["currentModeId"])
+            self.mode_reports += 1
 
     def assume(self, config_id: str, value: Any) -> None:
         """Note a value that the agent has taken."""

@@ -14,13 +14,14 @@ from acp_host.backends.agent.own_work import Activity
 from acp_host.backends.agent.replayed import FROM_USER, Replay, blocks_of
 from acp_host.backends.agent.transcriber import Transcriber, with_envelope
 from acp_host.backends.agent.work import Work
+from acp_host.backends.redaction import Redactor, server_settings
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.config import config_update
 from acp_host.conversation.events import member, objects, text_of
 from acp_host.conversation.fold import NOT_HISTORY
 from acp_host.host.api.output import EndedError
-from acp_host.host.api.relay_session import RelaySession
+from acp_host.host.api.relay_session import SECRET_NAME, RelaySession
 from acp_host.protocol import errors, from_v1, held_back
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
@@ -28,6 +29,7 @@ from acp_host.store.errors import StoreError
 
 _STREAMED: Final = frozenset({"agent_message_chunk", "agent_thought_chunk"})
 _OF_OPTIONS: Final = ("config_option_update", "current_mode_update")
+_CONVERSATION: Final = ("user_", "agent_", "tool_call", "terminal_", "plan", "subagent_update")
 _WORKING: Final = ("running", "requires_action")
 _REPLAY_TAIL: Final = 1.0  # seconds of silence after which a v1 replay is surely over
 
@@ -60,6 +62,10 @@ class Relay:
         self.setup: Json = {}  # the rest of the agent's answer to opening the session
         self._session = session
         self._listener = listener
+        self._credentials = Redactor()
+        for name, value in server_settings(session.mcp_servers):
+            if SECRET_NAME.search(name):  # another value may well be the name of a model
+                self._credentials.add_key(value)
         self._muted_until = 0.0
         self._working_children: set[str] = set()
         self._waiting_for_turn: list[Json] = []
@@ -129,9 +135,8 @@ class Relay:
 
     def notified(self, method: str, params: Json) -> Awaitable[None] | None:
         if method != "session/update":
-            if self.replay is not None:
-                return None
-            self._record(method, params=omit(params, "sessionId"))
+            if self.replay is None:  # or each reopening would log it again
+                self.record(method, params=omit(params, "sessionId"))
             return self._session.notify(method, self._addressed(params))
         update, work = params["update"], self.work
         if (
@@ -148,6 +153,10 @@ class Relay:
     async def _update(self, params: Json) -> None:
         update, child = with_envelope(params), self.child(params)
         kind = update["sessionUpdate"]
+        if not kind.startswith(
+            _CONVERSATION
+        ):  # a report on its MCP servers may quote their settings
+            update = self._credentials.clean(update)
         self.activity.last_heard = monotonic()
         if kind == "subagent_update":
             self.instance.routes[update["sessionId"]] = self
@@ -256,7 +265,7 @@ class Relay:
         named = {"sessionId": self.child(params) or self._session.id}
         return params | named | ({"toolCallId": call} if call else {})
 
-    def _record(self, method: str, to: str = "client", **parts: Any) -> None:
+    def record(self, method: str, to: str = "client", **parts: Any) -> None:
         self._session.record(to, method, **self.link.redactor.clean(parts))
 
     # Requests.
@@ -287,7 +296,7 @@ class Relay:
         return await self._session.ask(method, question)
 
     async def _pass(self, method: str, params: Json) -> Any:
-        self._record(method, params=omit(params, "sessionId"))
+        self.record(method, params=omit(params, "sessionId"))
         try:
             if method == "mcp/message" and (peer := self.instance.peer):
                 await self._session.flush()
@@ -295,9 +304,9 @@ class Relay:
             else:
                 result = await self._session.request(method, params)
         except RpcError as error:
-            self._record(method, "agent", error=error.as_json())
+            self.record(method, "agent", error=error.as_json())
             raise
-        self._record(method, "agent", result=result)
+        self.record(method, "agent", result=result)
         return result
 
     async def _service(self, method: str, params: Json) -> Any:

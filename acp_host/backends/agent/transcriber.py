@@ -34,7 +34,7 @@ class Transcriber:
 
     def begin_turn(self) -> None:
         self.ids.begin_turn()
-        for memory in (self._calls, self._halves, self._open, self._begun):
+        for memory in (self._halves, self._open, self._begun):
             memory.clear()
 
     def interrupt(self, child: str) -> None:
@@ -103,8 +103,14 @@ class Transcriber:
 
     def _call(self, call: Json, child: str, announced: bool) -> Json:
         given = call["toolCallId"]
-        earlier = self._calls.get(self.ids.call_this_turn(given) or "")
-        if _is_another(call, earlier, announced, self._version):
+        # In v1 an announcement in a later turn is always of a new call.
+        same = (
+            self.ids.known("tool_call", given)
+            if self._version > 1
+            else self.ids.call_this_turn(given)
+        )
+        earlier = self._calls.get(same or "")
+        if _is_another(call, earlier, announced, self._version, not self.ids.call_this_turn(given)):
             self.ids.renew("tool_call", given)
         is_new = self.ids.logged("tool_call", given) not in self._calls
         if is_new and (announced or self._version > 1):
@@ -127,14 +133,19 @@ class Transcriber:
         return well_formed(text)
 
 
-def _is_another(call: Json, earlier: Json | None, announced: bool, version: int) -> bool:
-    """Whether an update begins a new call, though its ID may have been used before."""
+def _is_another(
+    call: Json, earlier: Json | None, announced: bool, version: int, later: bool
+) -> bool:
+    """Whether an update begins a new call, not `earlier`. `later` is if a turn has begun since."""
     if earlier is None:
         return announced
     if earlier.get("status") not in FINAL_STATUSES:
         return False
     if version > 1:
-        return bool(call.get("title")) and call.get("status") in _BEGINNING
+        retitled = call.get("status") and call.get("title") != earlier.get("title")
+        return bool(
+            call.get("title") and (call.get("status") in _BEGINNING or (retitled and later))
+        )
     # Some agents announce a finished call once more.
     return announced and any(
         member(call, name) != earlier.get(name) for name in ("title", "status")

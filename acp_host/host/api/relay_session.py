@@ -18,7 +18,7 @@ from acp_host.store import history
 from acp_host.store.journal import checked
 
 MASK: Final = "[hidden]"
-SECRET_NAME: Final = re.compile("key|token|secret|pass|cred|auth|cookie", re.IGNORECASE)
+SECRET_NAME: Final = re.compile("key|token|secret|pass|cred|auth|cookie|jwt|bearer", re.IGNORECASE)
 _HOLDS_SECRETS: Final = ("env", "headers", "mcpServers")
 # Long enough that the agent will not give it out again, and fit for a header or a command line.
 _SAFE_ID: Final = re.compile(r"[A-Za-z0-9][\w.:-]{15,199}", re.ASCII)
@@ -38,7 +38,7 @@ def masked(value: Any, secret: bool = False) -> Any:
 
 def relayed(to: str, method: str, **parts: Any) -> Json:
     """The fact that records a message which is no update: its `params`, `result` or `error`."""
-    fact = facts.relayed(to=to, method=method, **masked(parts))
+    fact = facts.relayed(to=to, method=method, **masked(parts, bool(SECRET_NAME.search(method))))
     copy: Json = loads(dumps_within(fact, 210))
     return copy
 

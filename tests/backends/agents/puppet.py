@@ -32,6 +32,7 @@ SETTINGS = {
     "opened": {},  # more for the result of session/new
     "results": {},  # for other methods, by name
     "refuses": [],  # methods
+    "before": {},  # the steps that it takes before it answers a method
     "gates": {},  # at which methods wait
 } | json.loads((FOLDER / "puppet.json").read_text())
 V2 = SETTINGS["version"] == 2
@@ -264,6 +265,8 @@ def handle(id, method, params):
     session = params.get("sessionId")
     if SETTINGS["login"] and not logins and method.startswith("session/"):
         raise Refusal(-32000, "Log in first")
+    if method != "session/new":
+        Turn(session).run(SETTINGS["before"].get(method, ()))
     if method in SETTINGS["gates"]:
         Turn(session).wait(SETTINGS["gates"][method])
     if method in SETTINGS["refuses"]:
@@ -277,6 +280,7 @@ def handle(id, method, params):
             return initialize(params)
         case "session/new":
             directories[session := new_id()] = params["cwd"]
+            Turn(session).run(SETTINGS["before"].get(method, ()))
             if SETTINGS["greeting"]:
                 write(chunk(session, SETTINGS["greeting"]))
             commands = [{"name": "review", "description": "Review"}]
