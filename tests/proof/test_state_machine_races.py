@@ -1,13 +1,16 @@
 """Races that are too narrow to leave to chance, each held open at the await where it happens."""
 
 import asyncio
+import threading
 
 import pytest
 
 from acp_host import Host, RpcError
+from acp_host.store import sessions
 from acp_host.store.errors import StoreError
 from acp_host.testing import connect
 from tests.support.databases import sql
+from tests.support.waiting import PATIENCE
 
 pytestmark = pytest.mark.anyio
 
@@ -20,13 +23,11 @@ async def endless(turn):
 class Pause:
     """Holds the next call of an async method, once it has done its work."""
 
-    def __init__(self, target, name, when=lambda *_: True):
+    def __init__(self, target, name):
         self.reached, self.over = asyncio.Event(), asyncio.Event()
         original = getattr(target, name)
 
         async def paused(*arguments):
-            if not when(*arguments):
-                return await original(*arguments)
             setattr(target, name, original)
             result = await original(*arguments)
             self.reached.set()
@@ -50,17 +51,15 @@ def kinds(db):
 async def test_a_prompt_that_a_delete_overtakes_does_not_run(db, monkeypatch):
     async with Host(endless, db) as host, connect(host) as one, connect(host) as other:
         session = await one.new_session()
-        reached, over, reading = asyncio.Event(), asyncio.Event(), host.store.reading
+        reached, over = threading.Event(), threading.Event()
 
-        async def slow_key_lookup(query):
-            if "_prompt" in getattr(query, "__qualname__", ""):
-                reached.set()
-                await over.wait()
-            return await reading(query)
+        def slow_key_lookup(*_):
+            reached.set()
+            over.wait(PATIENCE)
 
-        monkeypatch.setattr(host.store, "reading", slow_key_lookup)
+        monkeypatch.setattr(sessions, "prompt_with_key", slow_key_lookup)
         prompting = start_prompt(one, session, idempotencyKey="key")
-        await reached.wait()
+        assert await asyncio.to_thread(reached.wait, PATIENCE)
         await other.request("session/delete", sessionId=session)
         over.set()
         with pytest.raises(RpcError):
@@ -72,7 +71,7 @@ async def test_a_fork_that_a_delete_overtakes_is_refused(db):
     async with Host(endless, db) as host, connect(host) as one, connect(host) as other:
         session = await one.new_session()
         async with Host(endless, db) as second, connect(second) as forker:
-            look = Pause(second.cluster, "look", when=lambda *sessions: sessions)
+            look = Pause(second.cluster, "survey")
             fork = asyncio.create_task(forker.request("session/fork", sessionId=session, cwd="/"))
             await look.reached.wait()
             await other.request("session/delete", sessionId=session)

@@ -31,7 +31,7 @@ def test_migrations_build_the_declared_schema(db):
 def test_opening_a_current_database_does_not_import_alembic(sqlite_db):
     open_database(sqlite_db).close()
     code = (
-        "import sys; from acp_host.store.database import Database;"
+        "import sys; from acp_host.store.opening import open_database;"
         "open_database(sys.argv[1]).close(); print('alembic' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, sqlite_db]).strip() == b"False"
