@@ -145,12 +145,8 @@ class Opener:
         except RpcError as error:
             if error.code == errors.AUTH_REQUIRED or not may_create:
                 raise
-            if (
-                note
-                and note.turns
-                and note.session == session.id
-                and await self._still_has(relay, error)
-            ):
+            had_turns = note and note.turns and note.session == session.id
+            if had_turns and await self._still_has(relay, error):
                 why = f"{error.message} (To go on from the log instead, fork this session.)"
                 raise RpcError(error.code, why, error.data) from None
             cause = error.message.partition("\n")[0][:200]
@@ -170,17 +166,14 @@ class Opener:
 
         Starting afresh would then split the thread, or send its history to another provider.
         """
-        agent = relay.instance.agent
         if error.code == errors.INVALID_REQUEST and member(error.data, "reason"):
             return True  # Codex's way, and it does not list a thread whose provider is missing
-        if error.code in (errors.NOT_FOUND, errors.METHOD_NOT_FOUND) or not (
-            relay.link.alive and agent.can("list")
-        ):
+        can_tell = relay.link.alive and relay.instance.agent.can("list")
+        if not can_tell or error.code in (errors.NOT_FOUND, errors.METHOD_NOT_FOUND):
             return False
         try:
-            return bool(
-                await self._find(relay, {"cwd": self._session.cwd}) or await self._find(relay, {})
-            )
+            here = await self._find(relay, {"cwd": self._session.cwd})
+            return bool(here or await self._find(relay, {}))
         except TimeoutError:
             return True
         except RpcError as refusal:

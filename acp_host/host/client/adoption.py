@@ -102,9 +102,6 @@ async def _refuse_a_second_copy(connection: ClientState, session_id: str, agent_
     names = connection.peer.backend_names
     known = await connection.store.reading(lambda conn: agents.session_ids(conn, names, [agent_id]))
     if (logged := known.get(agent_id, session_id)) != session_id:
-        async with connection.sessions.open(
-            logged, connection.peer.caller
-        ):  # unless that is deleted
-            raise RpcError(
-                NOT_FOUND, f"The log has this session as {logged}: open it from the list"
-            )
+        why = f"The log has this session as {logged}: open it from the list"
+        async with connection.sessions.open(logged, connection.peer.caller):  # unless it is deleted
+            raise RpcError(NOT_FOUND, why)
