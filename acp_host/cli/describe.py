@@ -45,14 +45,13 @@ def _scalar(value: Any) -> str:
 
 def details(call: Json, brief: bool) -> Iterator[Detail]:
     """`brief` leaves out what usually repeats the rest: locations, and raw output."""
-    given = parts.tool_input(call)
-    if brief and call.get("rawInput"):
-        given = parts.tool_input({"rawInput": call["rawInput"]})
+    raw_input = call.get("rawInput")
+    given = parts.arguments(raw_input) if brief and raw_input else parts.tool_input(call)
     if given:
         yield Detail("input", "\n".join(_labelled(p, p.label != "Input") for p in given))
     output = []
     for item in objects(call.get("content")):
-        shown = parts.tool_output({"content": [item]})
+        shown = parts.tool_content(item)
         if item.get("type") == "diff":
             yield Detail("diff", "\n".join(map(_diff_part, shown)))
         elif item.get("type") != "terminal":  # which is an item of its own

@@ -49,6 +49,10 @@ def config_update(options: list[Json]) -> Json:
     return {"sessionUpdate": "config_option_update", "configOptions": options}
 
 
+def commands_update(commands: list[Json]) -> Json:
+    return {"sessionUpdate": "available_commands_update", "availableCommands": commands}
+
+
 def options_after(options: list[Json], update: Json) -> list[Json]:
     """A session's options once it has taken an update."""
     if update["sessionUpdate"] != "config_option_update":

@@ -51,6 +51,8 @@ MESSAGE_CHUNKS: Final = {
     "agent_thought_chunk": "agent_thought",
 }
 MESSAGE_TYPES: Final = frozenset(MESSAGE_CHUNKS.values())
+FROM_USER: Final = ("user_message", "user_message_chunk")
+WORKING_STATES: Final = ("running", "requires_action")
 FINAL_STATUSES: Final = ("completed", "failed", "cancelled")
 
 MAX_SEQ: Final = 2**32 - 1
@@ -219,4 +221,8 @@ def known_time(at: int) -> datetime | None:
 
 def rfc3339(at: int) -> str | None:
     time = known_time(at)
-    return time.isoformat(timespec="milliseconds").replace("+00:00", "Z") if time else None
+    return timestamp(time) if time else None
+
+
+def timestamp(time: datetime) -> str:
+    return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -29,20 +29,17 @@ class Part:
 
 
 def tool_parts(call: Json) -> list[Part]:
-    return [*tool_input(call), *tool_output(call), *raw_output(call)]
+    output = (part for item in objects(call.get("content")) for part in tool_content(item))
+    return [*tool_input(call), *output, *raw_output(call)]
 
 
 def tool_input(call: Json) -> list[Part]:
-    parts = _arguments(call.get("rawInput"))
+    parts = arguments(call.get("rawInput"))
     if not any(item.get("type") == "diff" for item in objects(call.get("content"))):
         for place in objects(call.get("locations")):
             line = "" if place.get("line") is None else f":{place['line']}"
             parts.append(Part("line", as_text(place.get("path")) + line, "File"))
     return parts
-
-
-def tool_output(call: Json) -> list[Part]:
-    return [part for item in objects(call.get("content")) for part in _tool_content(item)]
 
 
 def raw_output(call: Json) -> list[Part]:
@@ -51,7 +48,7 @@ def raw_output(call: Json) -> list[Part]:
     return [] if call.get("rawOutput") == shown else data("Raw output", call.get("rawOutput"))
 
 
-def _arguments(given: Any) -> list[Part]:
+def arguments(given: Any) -> list[Part]:
     """Each on its own, since JSON would escape the quotes and newlines of a command."""
     if not isinstance(given, dict):
         return data("Input", given)
@@ -59,7 +56,7 @@ def _arguments(given: Any) -> list[Part]:
     return [Part("code" if "\n" in text else "line", text, name) for name, text in texts.items()]
 
 
-def _tool_content(item: Json) -> Iterator[Part]:
+def tool_content(item: Json) -> Iterator[Part]:
     match item:
         case {"type": "content", "content": {"type": "text", "text": str(text)}}:
             yield Part("code", COLOURS.sub("", text), "Output")

@@ -12,15 +12,21 @@ from typing import Any, Final
 
 from acp_host.codec import Json
 from acp_host.conversation.config import options_after
-from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, objects
+from acp_host.conversation.events import (
+    FACT_PREFIX,
+    FROM_USER,
+    WORKING_STATES,
+    Entry,
+    Event,
+    Fact,
+    objects,
+)
 from acp_host.conversation.fold import CHUNK_KINDS, Key, is_id, patch
 
 # Raise it when `State` gains a field, or folds an event differently. A snapshot of any other
 # version is then passed over, and the state is folded again from the log.
 SNAPSHOT_VERSION: Final = 1
 
-_USER_MESSAGES: Final = ("user_message", "user_message_chunk")
-_WORKING: Final = ("running", "requires_action")
 _BACKGROUND_IDS: Final = {
     "terminal": "terminalId",
     "tool_call": "toolCallId",
@@ -98,10 +104,10 @@ class State:
         if kind == Fact.INSERTED:
             return True
         if kind == "state_update":
-            return not self.in_turn and update.get("state") in _WORKING
+            return not self.in_turn and update.get("state") in WORKING_STATES
         # Where turns are only `implied`, each new user message begins one.
-        working = self.in_turn and self.status.get("state") in _WORKING
-        return implied and kind in _USER_MESSAGES and message_id != self.prompt_id and not working
+        working = self.in_turn and self.status.get("state") in WORKING_STATES
+        return implied and kind in FROM_USER and message_id != self.prompt_id and not working
 
     def apply(self, entry: Entry) -> None:
         self.head, self.at = entry.last_seq, entry.at

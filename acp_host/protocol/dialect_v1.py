@@ -6,6 +6,7 @@ from zlib import crc32
 
 from acp_host.codec import Json, dumps
 from acp_host.conversation import asks
+from acp_host.conversation.config import commands_update
 from acp_host.conversation.events import (
     FINAL_STATUSES,
     MESSAGE_CHUNKS,
@@ -91,7 +92,7 @@ class V1Dialect(Dialect):
         return result
 
     def after_setup(self, state: State) -> bytes:
-        update = {"sessionUpdate": "available_commands_update", "availableCommands": state.commands}
+        update = commands_update(state.commands)
         return self.frames(update) if state.commands else b""
 
     def ask(self, ask_id: str, ask: Json) -> Json | None:

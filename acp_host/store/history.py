@@ -19,7 +19,7 @@ from acp_host.conversation.fold import Entity, Key, encode_output, key_of, termi
 from acp_host.store.damage import stored_json
 from acp_host.store.log import PAGE_BYTES, LogReader
 from acp_host.store.statement import Statement
-from acp_host.store.tables import IS_OPEN, IS_UNFINISHED, entities, position, turns
+from acp_host.store.tables import IS_OPEN, IS_UNFINISHED, entities, in_session, position, turns
 
 PAGE_ENTITIES: Final = 500
 
@@ -141,17 +141,19 @@ def ids(conn: Connection, session: int) -> set[str]:
 
 def final_statuses(conn: Connection, session: int) -> dict[Key, str]:
     """Of the tool calls and compactions that have ended."""
-    in_session = entities.c.key.between(position(session, 0), position(session, MAX_SEQ))
-    query = select(*entities.c["child", "type", "id", "status"]).where(in_session)
+    query = select(*entities.c["child", "type", "id", "status"]).where(
+        in_session(entities.c.key, session)
+    )
     rows = conn.execute(query.where(entities.c.status.in_(FINAL_STATUSES)))
     return {(row.child, row.type, row.id): row.status for row in rows}
 
 
 def exchanges(conn: Connection, session: int) -> list[tuple[str, str]]:
     """The text of each user message, and of the agent's messages that follow it."""
-    in_session = entities.c.key.between(position(session, 0), position(session, MAX_SEQ))
     said = entities.c.type.in_(["user_message", "agent_message"]), entities.c.child == ""
-    rows = conn.execute(select(entities).where(in_session, *said).order_by(entities.c.key))
+    rows = conn.execute(
+        select(entities).where(in_session(entities.c.key, session), *said).order_by(entities.c.key)
+    )
     found: list[tuple[str, list[str]]] = []
     for message in as_of(conn, session, rows.all(), MAX_SEQ):
         if message.type == "user_message":

@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, 
 
 from acp_host.codec import dumps_text, storable
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
-from acp_host.conversation.events import MAX_SEQ, to_datetime
+from acp_host.conversation.events import to_datetime
 from acp_host.conversation.state import State, snapshot_fields
 from acp_host.store import agents, history, tables
 from acp_host.store.append import Tip
@@ -21,7 +21,7 @@ from acp_host.store.database import Database, Reindex
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.log import LogReader
 from acp_host.store.statement import Statement
-from acp_host.store.tables import entities, events, position, sessions, states, turns
+from acp_host.store.tables import entities, events, in_session, sessions, states, turns
 from acp_host.store.terms import searchable, terms
 
 PAGE_SIZE: Final = 100
@@ -232,11 +232,11 @@ def prompt_with_key(conn: Connection, session: int, idempotency_key: str) -> str
 
 
 def drop_projections(database: Database, conn: Connection, session: int) -> None:
-    in_session = entities.c.key.between(position(session, 0), position(session, MAX_SEQ))
+    own = in_session(entities.c.key, session)
     after = 0
     while rows := conn.execute(
         select(entities)
-        .where(in_session, entities.c.key > after)
+        .where(own, entities.c.key > after)
         .order_by(entities.c.key)
         .limit(history.PAGE_ENTITIES)
     ).all():
@@ -244,9 +244,7 @@ def drop_projections(database: Database, conn: Connection, session: int) -> None
         database.reindex(conn, [Reindex(key, old_terms, []) for key, old_terms in indexed])
         after = rows[-1].key
     for table in tables.PROJECTIONS:
-        conn.execute(
-            delete(table).where(in_session if table is entities else table.c.session == session)
-        )
+        conn.execute(delete(table).where(own if table is entities else table.c.session == session))
 
 
 def erase(database: Database, conn: Connection, session: int) -> None:
@@ -256,8 +254,7 @@ def erase(database: Database, conn: Connection, session: int) -> None:
     # First, because the database refuses to delete the events of a session that exists.
     conn.execute(delete(sessions).where(sessions.c.key == session))
     drop_projections(database, conn, session)
-    whole_log = events.c.key.between(position(session, 0), position(session, MAX_SEQ))
-    conn.execute(delete(events).where(whole_log))
+    conn.execute(delete(events).where(in_session(events.c.key, session)))
     for table in (tables.inbox, tables.presence):
         conn.execute(delete(table).where(table.c.session == session))
     database.notify(conn, [session])

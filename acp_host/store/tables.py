@@ -10,6 +10,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Double,
     Index,
     Integer,
@@ -21,6 +22,8 @@ from sqlalchemy import (
     false,
     text,
 )
+
+from acp_host.conversation.events import MAX_SEQ
 
 REVISION: Final = "0002"
 
@@ -42,6 +45,11 @@ def position(session: int, seq: int) -> int:
 def _partial(name: str, condition: TextClause, *columns: str) -> Index:
     # Naming PostgreSQL's option here would import its dialect at every start; env.py adds it.
     return Index(name, *columns, sqlite_where=condition)
+
+
+def in_session(key: ColumnElement[int], session: int) -> ColumnElement[bool]:
+    """The events or entities of one session, as a range of their keys."""
+    return key.between(position(session, 0), position(session, MAX_SEQ))
 
 
 sessions = Table(

@@ -14,7 +14,7 @@ from acp_host.backends.agent.replayed import Replay, ReplayedTurn
 from acp_host.backends.agent.transcriber import with_envelope
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
-from acp_host.conversation.config import accepts
+from acp_host.conversation.config import accepts, commands_update
 from acp_host.conversation.events import member
 from acp_host.conversation.fold import checked_id
 from acp_host.conversation.titles import title_of
@@ -319,8 +319,7 @@ class Opener:
         relay.setup = omit(result, "sessionId", "modes", "configOptions", "availableCommands")
         commands = from_v1.commands(result.get("availableCommands"))
         if commands and commands != self._session.commands:
-            update = {"sessionUpdate": "available_commands_update", "availableCommands": commands}
-            await self._session.emit(update)
+            await self._session.emit(commands_update(commands))
 
     async def _choose_again(self, relay: Relay) -> None:
         """Bring the agent's options back to what the log says they are."""

@@ -11,14 +11,14 @@ from acp_host.backends.agent import files
 from acp_host.backends.agent.instance import Instance
 from acp_host.backends.agent.options import Options
 from acp_host.backends.agent.own_work import Activity
-from acp_host.backends.agent.replayed import FROM_USER, Replay, blocks_of
+from acp_host.backends.agent.replayed import Replay, blocks_of
 from acp_host.backends.agent.transcriber import Transcriber, with_envelope
 from acp_host.backends.agent.work import Work
 from acp_host.backends.redaction import Redactor, server_settings
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.config import config_update
-from acp_host.conversation.events import member, objects, text_of
+from acp_host.conversation.events import FROM_USER, WORKING_STATES, member, objects, text_of
 from acp_host.conversation.fold import NOT_HISTORY
 from acp_host.host.api.output import EndedError
 from acp_host.host.api.relay_session import SECRET_NAME, RelaySession
@@ -30,7 +30,6 @@ from acp_host.store.errors import StoreError
 _STREAMED: Final = frozenset({"agent_message_chunk", "agent_thought_chunk"})
 _OF_OPTIONS: Final = ("config_option_update", "current_mode_update")
 _CONVERSATION: Final = ("user_", "agent_", "tool_call", "terminal_", "plan", "subagent_update")
-_WORKING: Final = ("running", "requires_action")
 _REPLAY_TAIL: Final = 1.0  # seconds of silence after which a v1 replay is surely over
 
 
@@ -223,7 +222,7 @@ class Relay:
                 self.activity.note(logged)
         if update["sessionUpdate"] == "subagent_update" and isinstance(update.get("state"), dict):
             subagent, state = update["sessionId"], update["state"]
-            working = state.get("state") in _WORKING and not child
+            working = state.get("state") in WORKING_STATES and not child
             (self._working_children.add if working else self._working_children.discard)(subagent)
             if self.version == 1:  # v2 also has a subagent report its own state
                 await self._session.emit({"sessionUpdate": "state_update", **state}, child=subagent)
@@ -240,7 +239,7 @@ class Relay:
             self._waiting_for_turn.append(update)
 
     async def _state(self, update: Json) -> None:
-        if not self.busy and update.get("state") in _WORKING and self.replay is None:
+        if not self.busy and update.get("state") in WORKING_STATES and self.replay is None:
             await self._listener.own_work_began(self, self.begin(None))
             waiting, self._waiting_for_turn = self._waiting_for_turn, []
             for message in waiting:

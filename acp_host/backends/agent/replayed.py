@@ -6,10 +6,9 @@ from typing import Final
 
 from acp_host.backends.agent.ids import UNIQUE_ID
 from acp_host.codec import Json
-from acp_host.conversation.events import member, objects, text_of
+from acp_host.conversation.events import FROM_USER, member, objects, text_of
 from acp_host.conversation.titles import without_context
 
-FROM_USER: Final = ("user_message", "user_message_chunk")
 _NOT_A_LETTER: Final = re.compile(r"\W+")
 # Claude replays these as the user's words: the mark of a cancel, and a compaction's summary.
 _CLAUDES_OWN: Final = ("[Request interrupted by user", "This session is being continued from a")

@@ -104,13 +104,10 @@ class Transcriber:
     def _call(self, call: Json, child: str, announced: bool) -> Json:
         given = call["toolCallId"]
         # In v1 an announcement in a later turn is always of a new call.
-        same = (
-            self.ids.known("tool_call", given)
-            if self._version > 1
-            else self.ids.call_this_turn(given)
-        )
+        this_turn = self.ids.call_this_turn(given)
+        same = self.ids.known("tool_call", given) if self._version > 1 else this_turn
         earlier = self._calls.get(same or "")
-        if _is_another(call, earlier, announced, self._version, not self.ids.call_this_turn(given)):
+        if _is_another(call, earlier, announced, self._version, not this_turn):
             self.ids.renew("tool_call", given)
         is_new = self.ids.logged("tool_call", given) not in self._calls
         if is_new and (announced or self._version > 1):

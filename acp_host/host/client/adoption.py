@@ -62,7 +62,7 @@ async def listed_as(connection: ClientState, session_id: str) -> Json | None:
 async def _is_unlogged(connection: ClientState, session_id: str) -> bool:
     if await _settled(connection, session_id) or not is_id(session_id):
         return False
-    if await connection.store.reading(lambda conn: agents.in_use(conn, [session_id])):
+    if await connection.is_taken(session_id):
         await _settled(connection, session_id)
         return False
     return True

@@ -4,7 +4,7 @@ import os.path
 from collections.abc import Iterator
 
 from acp_host.codec import Json
-from acp_host.conversation.events import ID_PREFIX_META, member
+from acp_host.conversation.events import ID_PREFIX_META, member, timestamp
 from acp_host.host.client.agent_sessions import active_at, alias
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
@@ -70,7 +70,7 @@ def _row(conn: Connection, info: SessionInfo, cwd: str | None, theirs: dict[str,
     row = omit(own, "title", "additionalDirectories") | {
         "sessionId": info.session_id,
         "cwd": os.path.normpath(cwd) if cwd else info.cwd,  # as the editor spells its project
-        "updatedAt": info.updated_at.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "updatedAt": timestamp(info.updated_at),
         "archived": info.archived_at is not None,
     }
     optional = {"title": title, "additionalDirectories": info.additional_directories}

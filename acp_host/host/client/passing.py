@@ -74,7 +74,7 @@ async def options(connection: ClientState, call: Call) -> Json | None:
     if not (connection.lenient and agent and agent.can("options")):
         raise errors.method_not_found(call.method)
     named = call.session_id or ""
-    if await connection.store.reading(lambda conn: agents.in_use(conn, [named])):
+    if await connection.is_taken(named):
         async with connection.sessions.open(named, connection.peer.caller) as hosted:
             shown = connection.dialect_for(named).setup(hosted.state)
             return to_v1.omit(shown, "_meta")
@@ -110,7 +110,7 @@ async def delete_unlogged(connection: ClientState, call: Call) -> None:
     agent, store, session_id = connection.capabilities.agent, connection.store, call.session_id
     if not (connection.lenient and agent and session_id):
         return
-    if await store.reading(lambda conn: agents.in_use(conn, [session_id])):
+    if await connection.is_taken(session_id):
         return
     if row := await adoption.listed_as(connection, session_id):
         if agent.can("delete"):

@@ -15,6 +15,7 @@ from acp_host.host.session.registry import Registry
 from acp_host.protocol.capabilities import Agent, Capabilities
 from acp_host.protocol.dialect import Dialect
 from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.store import agents
 
 
 class ClientState(ABC):
@@ -34,6 +35,10 @@ class ClientState(ABC):
     def lenient(self) -> bool:
         """Whether a wrapped agent, and not the host, judges what this client sends."""
         return self.backend.relays and self.peer.caller.local
+
+    async def is_taken(self, session_id: str) -> bool:
+        """Whether the log has a session of this ID, or once had."""
+        return bool(await self.store.reading(lambda conn: agents.in_use(conn, [session_id])))
 
     def dialect_for(self, session_id: str) -> Dialect:
         dialect, agent = V1Dialect if self.version == 1 else Dialect, self.backend_agent

@@ -4,7 +4,7 @@ from hashlib import sha256
 
 from acp_host.codec import Json, dumps
 from acp_host.conversation import facts
-from acp_host.conversation.config import config_update, with_values
+from acp_host.conversation.config import commands_update, config_update, with_values
 from acp_host.conversation.state import State
 from acp_host.host.api import endings
 from acp_host.host.api.backend import Backend
@@ -29,9 +29,10 @@ def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
     """
     state = journal.state
     earlier = state.settings.get("backend")
-    if earlier in (None, name):
-        if earlier is None:
-            journal.add(facts.settings(backend=name))
+    if earlier == name:
+        return
+    if earlier is None:
+        journal.add(facts.settings(backend=name))
         return
     configs = state.settings.get("configs", {}) | {earlier: state.chosen}
     own = configs.pop(name, None)
@@ -45,7 +46,7 @@ def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
     if state.config_options:
         journal.add(config_update([]))
     if state.commands:
-        journal.add(_commands_update([]))
+        journal.add(commands_update([]))
 
 
 def would_adjust(backend: Backend, state: State, settings: Json) -> bool:
@@ -70,7 +71,7 @@ def adjust(journal: Journal, backend: Backend, actor: str | None, settings: Json
     if options != state.config_options:
         journal.add(config_update(options))
     if (commands := from_v1.commands([*backend.commands])) != state.commands:
-        journal.add(_commands_update(commands))
+        journal.add(commands_update(commands))
 
 
 def _declaration(backend: Backend, state: State) -> Json:
@@ -79,7 +80,3 @@ def _declaration(backend: Backend, state: State) -> Json:
         return {}
     declaration = [backend.name, [*backend.config_options], [*backend.commands]]
     return {"declared": sha256(dumps(declaration)).hexdigest()[:16]}
-
-
-def _commands_update(commands: list[Json]) -> Json:
-    return {"sessionUpdate": "available_commands_update", "availableCommands": commands}

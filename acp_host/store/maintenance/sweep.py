@@ -6,12 +6,11 @@ from typing import Final
 
 from sqlalchemy import ColumnClause, Connection, TableClause, column, delete, select, table, update
 
-from acp_host.conversation.events import MAX_SEQ
 from acp_host.store import tables
 from acp_host.store.database import Reindex, execute
 from acp_host.store.errors import StoreError
 from acp_host.store.maintenance.worker import Progress, Worker, unwatched
-from acp_host.store.tables import detached, entities, events, position
+from acp_host.store.tables import detached, entities, events, in_session
 
 READER_PATIENCE: Final = 30.0
 _ROWS_AT_ONCE: Final = 500
@@ -81,8 +80,8 @@ def _adopt(worker: Worker) -> list[int]:
 
 
 def _erase_range(conn: Connection, key: ColumnClause[int], session: int) -> int:
-    in_session = key.between(position(session, 0), position(session, MAX_SEQ))
-    some = conn.scalars(select(key).where(in_session).order_by(key).limit(_ROWS_AT_ONCE)).all()
+    own = in_session(key, session)
+    some = conn.scalars(select(key).where(own).order_by(key).limit(_ROWS_AT_ONCE)).all()
     if some:
         assert isinstance(key.table, TableClause)
         conn.execute(delete(key.table).where(key.between(some[0], some[-1])))
