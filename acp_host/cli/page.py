@@ -7,22 +7,14 @@ import sys
 from collections.abc import Callable
 from typing import Final
 
+import click
+
 from acp_host.cli.terminal import safe_line
 from acp_host.render.wording import visible
 
 PROSE: Final = "prose"  # a style that colours Markdown, and keeps all its characters
 
-_CODES: Final = {
-    "bold": "1",
-    "dim": "2",
-    "italic": "3",
-    "red": "31",
-    "green": "32",
-    "yellow": "33",
-    "blue": "34",
-    "magenta": "35",
-    "cyan": "36",
-}
+_EFFECTS: Final = ("bold", "dim", "italic")  # any other word of a style is its colour
 _INLINE_MARK: Final = re.compile(r"(`+|\*\*)")
 _LIST_MARK: Final = re.compile(r" *(?:(?:[-*+]|\d+[.)]) )?")
 
@@ -36,7 +28,10 @@ def is_screen() -> bool:
 def paint(text: str, style: str) -> str:
     if not text or not style or not is_screen() or os.environ.get("NO_COLOR"):
         return text
-    return f"\x1b[{';'.join(_CODES[name] for name in style.split())}m{text}\x1b[0m"
+    words = style.split()
+    colour = next((word for word in words if word not in _EFFECTS), None)
+    bold, dim, italic = (effect in words or None for effect in _EFFECTS)
+    return click.style(text, fg=colour, bold=bold, dim=dim, italic=italic)
 
 
 class Page:

@@ -96,7 +96,7 @@ def purge(
             _confirm(chosen)
         with terminal.progress("Erasing", sum(row.head for row in chosen)) as advance:
             actor = Caller.this_user().name
-            kept = purging.purge(database, chosen, actor, advance, rewrite=rewrite)
+            kept = purging.purge(database, chosen, actor, advance, rewrite=rewrite or None)
     purged = counted(len(chosen) - len(kept), "session")
     click.echo("No purge is left unfinished" if finish else f"Purged {purged}")
     for fork in forks:

@@ -9,6 +9,7 @@ from typing import Final
 from zlib import crc32
 
 import click
+from cachetools import LRUCache
 
 from acp_host.cli import describe
 from acp_host.cli.page import PROSE, Page
@@ -63,7 +64,7 @@ class Renderer:
     def __init__(self, page: Page, *, indent: str = "  ", clip: bool = False) -> None:
         self.page = page
         self._clip = clip
-        self._shown: dict[Key, _Shown] = {}
+        self._shown: LRUCache[Key, _Shown] = LRUCache(_REMEMBERED)
         self._current: Key | None = None  # whose text is last on the page
         self._voices = {
             "user_message": ("bold", "> "),
@@ -147,11 +148,7 @@ class Renderer:
         self.page.line(("└ ", "dim"), (text, style))
 
     def _state(self, key: Key) -> _Shown:
-        shown = self._shown.pop(key) if key in self._shown else _Shown()
-        self._shown[key] = shown
-        if len(self._shown) > _REMEMBERED:
-            del self._shown[next(iter(self._shown))]
-        return shown
+        return self._shown.setdefault(key, _Shown())
 
     def _begin(self, key: Key) -> bool:
         """Make an entity the last on the page. Returns whether it has to be introduced."""

@@ -1,8 +1,7 @@
 """Times and ages as people type them. A time without a zone is local."""
 
 import re
-from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Any, Final
 
 import click
@@ -25,14 +24,8 @@ _UNITS: Final = {
 }
 _AGE_PART: Final = re.compile(r"(\d+(?:\.\d+)?) ?([a-z]+) ?")
 _AGE: Final = re.compile(f"(?:{_AGE_PART.pattern})+")
-_CLOCK: Final = re.compile(
-    r"(?:^|[ t])(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:[.,]\d+)?)?) ?(?P<half>[ap]m)?"
-    r" ?(?P<zone>z|utc|gmt|[+-]\d\d(?::?\d\d)?)?$"
-)
-_DATE_FORMATS: Final = (
-    *("%Y %m %d", "%d %m %Y", "%m %d %Y"),
-    *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"),
-)
+# A part that the text leaves out comes from the default, and so differs between these.
+_DEFAULTS: Final = (datetime(4, 1, 1, 0), datetime(8, 3, 3, 1))
 _EXAMPLES: Final = "try 2027-01-02, 2027-01-02T15:04Z, yesterday, 30min or 7d"
 
 
@@ -66,35 +59,36 @@ def _moment(words: str, end: bool, now: datetime) -> datetime:
         if all(unit in units for _, unit in parts):
             return now - timedelta(seconds=sum(float(n) * units[unit] for n, unit in parts))
     today = now.astimezone().date()
-    if clock := _CLOCK.search(words):
-        return datetime.combine(_day(words[: clock.start()] or "today", today), _time(clock))
-    if re.fullmatch(r"\d{8}t.+", words):
-        return datetime.fromisoformat(words.upper())
-    return datetime.combine(_day(words, today) + timedelta(days=end), time())
-
-
-def _day(words: str, today: date) -> date:
-    if words in ("today", "yesterday"):
-        return today - timedelta(days=words == "yesterday")
-    if re.fullmatch(r"\d{8}", words):
-        return date.fromisoformat(words)
-    readings = set()
-    for spelling in _DATE_FORMATS:
-        with suppress(ValueError):
-            readings.add(
-                datetime.strptime(re.sub(r"[-/., ]+", " ", words).strip(), spelling).date()
-            )
+    for days, name in enumerate(("today", "yesterday")):
+        words = words.replace(name, str(today - timedelta(days=days)))
+    # dateutil would read 2027-01-02 day first too, if asked.
+    orders = (False,) if re.match(r"\d{4}", words) else (False, True)
+    readings = sorted({_on_calendar(words, dayfirst, today, end) for dayfirst in orders})
     if len(readings) > 1:
-        raise _AmbiguousError("could be {} or {}; write one of those".format(*sorted(readings)))
-    (day,) = readings
-    return day
+        days_meant = (each.date() - timedelta(days=end and ":" not in words) for each in readings)
+        raise _AmbiguousError("could be {} or {}; write one of those".format(*days_meant))
+    return readings[0]
 
 
-def _time(clock: re.Match[str]) -> time:
-    hour, zone = int(clock["hour"]), clock["zone"] or ""
-    if clock["half"]:
-        hour = datetime.strptime(f"{hour}{clock['half']}", "%I%p").hour
-    return time.fromisoformat(f"{hour:02}{clock['rest']}{'Z' if zone.isalpha() else zone}")
+def _on_calendar(words: str, dayfirst: bool, today: date, end: bool) -> datetime:
+    """A whole date, a time of today, or both. Nothing is guessed: `purge` takes these too."""
+    from dateutil.parser import parse
+
+    # To dateutil, as to POSIX, UTC+2 is two hours behind.
+    spelled = re.sub(r"(utc|gmt)(?=[+-])", "", words).upper()
+    one, other = (parse(spelled, default=d, dayfirst=dayfirst, tzinfos=_zone) for d in _DEFAULTS)
+    has_time = one.hour == other.hour
+    if has_time and (one.date(), other.date()) == tuple(each.date() for each in _DEFAULTS):
+        return datetime.combine(today, one.timetz())
+    if one.date() != other.date() or f"{one.year:04}" not in words:
+        raise ValueError("The date is incomplete")
+    return one if has_time else one + timedelta(days=end)
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise _AmbiguousError(f"names the zone {name}; write its offset, such as -05:00")
+    return offset
 
 
 def local_time(moment: datetime | None, spelling: str = "%Y-%m-%d %H:%M") -> str:

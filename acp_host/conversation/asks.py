@@ -1,9 +1,13 @@
-"""Questions for the user, and what counts as an answer."""
+"""Questions for the user. The first answer wins, and no answer never approves."""
 
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, Final
 
 from acp_host.codec import Json
-from acp_host.conversation.events import objects
+from acp_host.conversation import facts
+from acp_host.conversation.commands import Answer
+from acp_host.conversation.events import Draft, objects
+from acp_host.conversation.state import State
 
 PERMISSION: Final = "session/request_permission"
 ELICITATION: Final = "elicitation/create"
@@ -27,6 +31,26 @@ def decides(ask: Json, result: Any) -> bool:
     if ask["method"] == PERMISSION:
         return chosen_option(ask["params"], result) is not None
     return isinstance(result, dict) and result.get("action") in ("accept", "decline")
+
+
+def answering(state: State, answer: Answer, actor: str) -> list[Draft]:
+    fact = facts.answered(askId=answer.ask_id, result=answer.result)
+    return [Draft(fact, actor)] if answer.ask_id in state.asked else []
+
+
+def dismissals(state: State, ask_ids: Iterable[str], actor: str | None) -> list[Draft]:
+    """Close those that are still open, with no answer."""
+    return [
+        Draft(facts.answered(askId=ask_id, result=no_answer(ask["method"])), actor)
+        for ask_id in ask_ids
+        if (ask := state.asked.get(ask_id))
+    ]
+
+
+def unanswerable(state: State, passed: Sequence[Container[str]]) -> list[Draft]:
+    """Close what each group of clients has dismissed or cannot show. With none there, it waits."""
+    hopeless = (each for each in state.asked if passed and all(each in ids for ids in passed))
+    return dismissals(state, hopeless, None)
 
 
 def subject_tool_call(params: Json) -> Json | None:

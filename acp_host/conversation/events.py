@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from acp_host.codec import Json, dumps, dumps_each
 
@@ -57,6 +57,14 @@ FINAL_STATUSES: Final = ("completed", "failed", "cancelled")
 
 MAX_SEQ: Final = 2**32 - 1
 GENESIS: Final = bytes(32)
+
+
+class Draft(NamedTuple):
+    """An event that has no place in the log yet."""
+
+    update: Json
+    actor: str | None = None
+    child: str = ""  # the subagent session that it belongs to
 
 
 @dataclass(slots=True)
@@ -153,6 +161,12 @@ def extend_chain(chain: bytes, entry: Entry) -> bytes:
 
 def text_block(text: str) -> Json:
     return {"type": "text", "text": text}
+
+
+def host_message(text: str) -> Json:
+    """A message, not a notice: every client shows it, and a replay has it too."""
+    content = [text_block(f"{text}\n\n")]
+    return {"sessionUpdate": "agent_message", "content": content, "_meta": {NOTICE_META: True}}
 
 
 def plain_text(block: Any) -> str | None:

@@ -301,3 +301,18 @@ def fold(entries: Iterable[Entry]) -> list[Entity]:
                 entities[key] = Entity.begun_by(key, entry)
             entities[key].apply(entry)
     return list(entities.values())
+
+
+def from_summary(entities: Iterable[Entity]) -> list[Entity]:
+    """What an agent or a model is to see: the last summary, its turn's prompt, and what followed.
+
+    Subagents' work is left out.
+    """
+    kept: list[Entity] = []
+    for entity in (each for each in entities if not each.child):
+        if entity.type != "compaction":
+            kept.append(entity)
+        elif entity.status == "completed" and entity.text.strip():
+            prompts = (e for e in kept if e.type == "user_message" and e.turn == entity.turn)
+            kept = [entity, *prompts]
+    return kept

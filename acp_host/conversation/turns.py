@@ -1,60 +1,85 @@
-"""What is logged as prompts wait, turns begin and end, and work is cut short. No I/O.
+"""What is logged as turns begin and end, and as work is cut short.
 
-Each function takes a session's state and returns updates. The host only writes them down.
+Each function takes a session's state and returns events. The runner only writes them down.
+An `ending` is the `stopReason` of a turn, with whatever else its last `state_update` says.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable
 
 from acp_host.codec import Json
-from acp_host.conversation import facts
-from acp_host.conversation.events import FINAL_STATUSES, fork_point
+from acp_host.conversation import asks, facts, queue
+from acp_host.conversation.events import Draft, Fact, fork_point
 from acp_host.conversation.fold import Key
 from acp_host.conversation.state import State
+from acp_host.conversation.statuses import Statuses
 from acp_host.conversation.titles import title_of
 
 
-def insertion(state: State, prompt: Json) -> tuple[list[Json], list[Json]]:
-    """What begins a prompt's turn: the part that is its sender's doing, and then the host's."""
+def insertion(state: State, prompt: facts.Held, actor: str | None, *more: Json) -> list[Draft]:
+    """What begins a prompt's turn. `more` is what else its sender is recorded to have said."""
     prompt_id, blocks = prompt["promptId"], prompt["prompt"]
     fact = facts.inserted(promptId=prompt_id)
-    if prompt.get("key"):
-        fact["key"] = prompt["key"]
+    if key := prompt.get("key"):
+        fact["key"] = key
     message = {"sessionUpdate": "user_message", "messageId": prompt_id, "content": blocks}
-    hosts = [fork_point(prompt_id)]
+    drafts = [Draft(update, actor) for update in (fact, message, *more)]
+    drafts.append(Draft(fork_point(prompt_id)))
     if "title" not in state.info and (title := title_of(blocks)):
-        hosts.append({"sessionUpdate": "session_info_update", "title": title})
-    return [fact, message], hosts
+        drafts.append(Draft({"sessionUpdate": "session_info_update", "title": title}))
+    return drafts
 
 
-def drops(state: State, prompt_ids: Iterable[str], reason: str) -> list[Json]:
-    """A prompt that has begun, or was dropped already, stays as it is."""
-    held = (prompt_id for prompt_id in prompt_ids if prompt_id in state.held)
-    return [facts.dropped(promptId=each, reason=reason) for each in held]
-
-
-def state_report(state: State, running: bool, background: Any, ending: Json) -> Json | None:
-    """The `state_update` that is due, if any. `ending` says how a turn has just ended."""
+def report(
+    state: State, running: bool, ending: Json | None = None, background: list[Json] | None = None
+) -> list[Draft]:
+    """The `state_update` that is due, if any. The background work stays, unless it is given."""
     working = "requires_action" if state.asked else "running"
-    update = {"sessionUpdate": "state_update", "state": working if running else "idle", **ending}
-    if background is not None:
-        update["background"] = background
+    update: Json = {"sessionUpdate": "state_update", "state": working if running else "idle"}
+    update |= ending or {}
+    listed = state.status.get("background") if background is None else background
+    if listed is not None:
+        update["background"] = listed
     changed = any(state.status.get(name) != update.get(name) for name in ("state", "background"))
-    return update if ending or changed else None
+    return [Draft(update)] if ending or changed else []
 
 
-def final_update(key: Key, statuses: Mapping[Key, str], status: str) -> Json | None:
-    """What ends an item that will never go on, unless it has ended."""
-    _, entity_type, entity_id = key
-    fields: Json
-    if entity_type == "terminal":
-        fields = {"terminalId": entity_id, "exitStatus": {}}
-    elif entity_type == "subagent":
-        reason = "error" if status == "failed" else status
-        fields = {"sessionId": entity_id, "state": {"state": "idle", "stopReason": reason}}
-    elif statuses.get(key) in FINAL_STATUSES:
-        return None
-    else:
-        id_field = "toolCallId" if entity_type == "tool_call" else "compactionId"
-        fields = {id_field: entity_id, "status": status}
-    return {"sessionUpdate": f"{entity_type}_update", **fields}
+def cancellation(state: State, actor: str | None, repeated: bool) -> list[Draft]:
+    """Drop what waits, and say who stopped the work, unless its turn is being stopped already."""
+    is_news = actor and state.busy and not repeated
+    noted = [Draft({"sessionUpdate": Fact.CANCELLED}, actor)] if is_news else []
+    dropped = queue.drops(state, state.held, "cancelled", actor)
+    return [*dropped, *noted, *asks.dismissals(state, state.asked, actor)]
+
+
+def end(state: State, statuses: Statuses, ending: Json, lasting: Container[str]) -> list[Draft]:
+    """The `lasting` questions stay open, and background work goes on."""
+    drafts = asks.dismissals(state, (each for each in state.asked if each not in lasting), None)
+    if ending["stopReason"] in ("error", "cancelled"):
+        spared = state.background
+        calls = (key for key in statuses.unfinished() if key not in spared)
+        drafts += statuses.endings(calls, "failed" if "error" in ending else "cancelled")
+    return drafts + report(state, False, ending)
+
+
+def background_end(
+    state: State, statuses: Statuses, running: bool, others: Iterable[Key] = ()
+) -> list[Draft]:
+    """The work that went on between turns has stopped, and so have `others`."""
+    drafts = statuses.endings([*others, *state.background], "cancelled")
+    return drafts + report(state, running, background=_emptied(state))
+
+
+def recovery(state: State, leftovers: Iterable[Key], failure: Json) -> list[Draft]:
+    """Close what the last owner left open. None of it is run again."""
+    drafts = asks.dismissals(state, state.asked, None)
+    if state.in_turn or state.background:
+        others = (key for key in state.background if key[1] != "tool_call")
+        drafts += Statuses().endings([*leftovers, *others], "failed")
+    # A turn that was written through `Store` may have no states, and was not cut short.
+    ending = {"stopReason": "end_turn"} if state.status.get("state") == "idle" else failure
+    return drafts + report(state, False, ending if state.in_turn else None, _emptied(state))
+
+
+def _emptied(state: State) -> list[Json] | None:
+    """A session that has never listed background work does not begin to."""
+    return [] if state.status.get("background") else None

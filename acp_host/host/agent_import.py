@@ -6,11 +6,13 @@ from typing import Final, Literal, NamedTuple
 
 from acp_host._version import __version__
 from acp_host.codec import Json
+from acp_host.conversation import commands
 from acp_host.host.client import adoption
-from acp_host.host.client.agent_sessions import active_at, alias
+from acp_host.host.client.agent_sessions import alias
 from acp_host.host.client.connection import Connection
 from acp_host.host.host import Host
 from acp_host.host.session import belonging
+from acp_host.protocol.agent_list import active_at
 from acp_host.protocol.errors import METHOD_NOT_FOUND, RpcError
 from acp_host.protocol.jsonrpc import Request
 from acp_host.protocol.requests import NewSession
@@ -82,7 +84,7 @@ class Importer:
             if hosted.is_open or await hosted.is_open_elsewhere():
                 return "left in use"
             with adoption.stand_in(self._connection, hosted) as attachment:
-                await attachment.submit("catch_up", wait=False)
+                await attachment.submit(commands.CatchUp(), wait=False)
             return "extended" if hosted.state.turns > before else "unchanged"
 
 

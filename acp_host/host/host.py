@@ -4,14 +4,14 @@ import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Final, Self
+from typing import Self
 
 import anyio
 
 from acp_host.codec import Json
 from acp_host.host.api.backend import Backend, FunctionBackend
 from acp_host.host.api.caller import Caller
-from acp_host.host.api.peer import Peer, Send
+from acp_host.host.api.peer import OUTBOX_BYTES, Outbox, Peer, Send
 from acp_host.host.api.turn import Reply
 from acp_host.host.api.validation import check_declarations
 from acp_host.host.client.connection import Connection
@@ -25,24 +25,26 @@ from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
 from acp_host.tasks import Signal, Tasks
 
-_PARTING: Final = 2.0  # seconds for a closing connection's last frames
-
 
 class Host(Node):
     """Serves a backend to ACP clients, from a durable log.
 
-    `backend` is an async function that takes a `Turn`, or a `Backend`. `db` is a SQLite path or a
-    `postgresql://` URL. Call `run_stdio`, or enter it with `async with` and call `serve`.
+    `backend` is an async function that takes a `Turn`, or a `Backend`. `db` is a SQLite path, a
+    `postgresql://` URL, or a `Store` for the host to open and close. Call `run_stdio`, or enter it
+    with `async with` and call `serve`.
 
     Times are in seconds. `unattended` is how long work goes on with no client; `cancel_deadline`,
     how long a cancelled backend has to stop, in place of its own; `stall_timeout`, how long a
     client may read nothing; and `lease`, how long a paused process keeps its sessions.
     """
 
+    outbox_bytes = OUTBOX_BYTES
+    parting = 2.0  # seconds for a closing connection's last frames
+
     def __init__(
         self,
         backend: Backend | Reply,
-        db: Location | None = None,
+        db: Location | Store | None = None,
         *,
         max_protocol: int = LATEST_VERSION,
         unattended: float = 600.0,
@@ -56,7 +58,7 @@ class Host(Node):
             raise TypeError("A backend is an async function, or an instance of Backend")
         self.backend = backend if isinstance(backend, Backend) else FunctionBackend(backend)
         check_declarations(self.backend.config_options, self.backend.commands)
-        self.store = Store(db)
+        self.store = db if isinstance(db, Store) else Store(db)
         self.max_protocol = max_protocol
         self.unattended = unattended
         self.cancel_deadline = (
@@ -106,7 +108,7 @@ class Host(Node):
         self.stopping = True
         self.changed.notify()
         await asyncio.gather(*(hosted.retire() for hosted in list(self.sessions.values())))
-        await asyncio.gather(*(c.close(_PARTING) for c in list(self.connections)))
+        await asyncio.gather(*(c.close(self.parting) for c in list(self.connections)))
 
     @property
     def idle(self) -> bool:
@@ -151,15 +153,14 @@ class Host(Node):
         """A connection for a transport that does its own framing."""
         if self.stopping:
             raise RuntimeError("The host is not running: use it in an `async with` block")
-        connection = Connection(
-            self, self.sessions, Peer(caller or Caller.this_user(), routed), send
-        )
+        peer = Peer(caller or Caller.this_user(), Outbox(routed, self.outbox_bytes))
+        connection = Connection(self, self.sessions, peer, send)
         self.connections.add(connection)
         self.changed.notify()
         try:
             yield connection
         finally:
             with anyio.CancelScope(shield=True):
-                await connection.close(_PARTING)
+                await connection.close(self.parting)
             self.connections.discard(connection)
             self.changed.notify()

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, Final
 from zlib import crc32
 
+from cachetools import FIFOCache
+
 from acp_host.codec import Json, dumps
 from acp_host.conversation import asks
 from acp_host.conversation.config import commands_update
@@ -57,10 +59,11 @@ class V1Dialect(Dialect):
         self.own_prompt = None
         self.own_steers.clear()
         self._meta_terminals: set[str] = set()  # that the client follows in `_meta`
-        self._sent: dict[Key, tuple[int, int]] = {}  # length and checksum of each message so far
+        # The length and checksum of each message so far.
+        self._sent: FIFOCache[Key, tuple[int, int]] = FIFOCache(_REMEMBERED)
         self._announced: set[tuple[str, str]] = set()
         self._unfinished: dict[Key, Entity] = {}
-        self._terminals: dict[str, Entity] = {}
+        self._terminals: FIFOCache[str, Entity] = FIFOCache(_REMEMBERED)
         self._shown_plan: str | None = None
         self._pacing = Pacing()
 
@@ -154,8 +157,6 @@ class V1Dialect(Dialect):
     def _count(self, key: Key, outline: str) -> None:
         length, checksum = self._sent.get(key, (0, 0))
         self._sent[key] = length + len(outline), crc32(outline.encode(), checksum)
-        if len(self._sent) > _REMEMBERED:
-            del self._sent[next(iter(self._sent))]
 
     def _unsent(self, key: Key, blocks: list[Json]) -> list[Json]:
         """What a whole message adds to the chunks already sent."""
@@ -229,10 +230,7 @@ class V1Dialect(Dialect):
             case "terminal" if self._shows_itself(str(item.get("terminalId"))):
                 return item
             case "terminal":
-                terminal = self._terminals.get(str(item.get("terminalId")))
-                if terminal is None:
-                    terminal = self._remember_terminal(str(item.get("terminalId")))
-                return to_v1.terminal(terminal.update)
+                return to_v1.terminal(self._known_terminal(str(item.get("terminalId"))).update)
             case "session":
                 return item if "subagents" in self.features else None
         return item if self._as_sent else None
@@ -240,16 +238,14 @@ class V1Dialect(Dialect):
     def _shows_itself(self, terminal_id: str) -> bool:
         return terminal_id in self.own_terminals or terminal_id in self._meta_terminals
 
-    def _remember_terminal(self, terminal_id: str) -> Entity:
-        if len(self._terminals) >= _REMEMBERED:
-            self._pacing.forget(self._terminals.pop(next(iter(self._terminals))).key)
+    def _known_terminal(self, terminal_id: str) -> Entity:
         return self._terminals.setdefault(terminal_id, Entity("", "terminal", terminal_id))
 
     def _terminal(self, update: Json, child: str) -> list[Json]:
         terminal_id = update["terminalId"]
         if self._shows_itself(terminal_id):
             return []
-        terminal = self._terminals.get(terminal_id) or self._remember_terminal(terminal_id)
+        terminal = self._known_terminal(terminal_id)
         terminal.absorb(update)
         if update["sessionUpdate"] != "terminal_update" and not self._pacing.is_due(terminal.key):
             return []

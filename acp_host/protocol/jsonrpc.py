@@ -3,7 +3,8 @@
 from codecs import BOM_UTF8
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Final
+from itertools import count
+from typing import Any, Final, TypeVar
 
 from acp_host.codec import Json, dumps, holds_more_values, loads
 from acp_host.protocol.errors import INVALID_REQUEST, PARSE_ERROR, RpcError
@@ -12,6 +13,7 @@ MAX_FRAME_BYTES: Final = 64 * 1024 * 1024
 MAX_FRAME_VALUES: Final = 1_000_000  # once parsed, a value of two bytes can take a hundred
 
 RequestId = int | str | None
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -32,6 +34,12 @@ class Response:
     id: RequestId
     result: Any
     error: RpcError | None
+
+    def outcome(self) -> Any:
+        """Return the result, or raise the error."""
+        if self.error:
+            raise self.error
+        return self.result
 
 
 @dataclass(slots=True)
@@ -117,6 +125,20 @@ class LineDecoder:
         elif within_limit:
             self._parts = []
             messages.append(_invalid(None, f"The message is over the {self._limit}-byte limit"))
+
+
+class Unanswered(dict[RequestId, T]):
+    """The requests that one end has sent, each with whatever waits for its response."""
+
+    def __init__(self) -> None:
+        self._ids = count(1)
+
+    def add(self, method: str, params: Any, waiter: T) -> tuple[int, bytes]:
+        """Returns a new request's ID and frame."""
+        request_id = next(self._ids)
+        frame = request_frame(request_id, method, params)
+        self[request_id] = waiter
+        return request_id, frame
 
 
 def request_frame(request_id: RequestId, method: str, params: Any) -> bytes:

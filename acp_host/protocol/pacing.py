@@ -2,10 +2,13 @@
 
 from typing import Final
 
+from cachetools import LRUCache
+
 from acp_host.conversation.fold import Key
 
 ALWAYS_SENT: Final = 100
 _GROWTH: Final = 8
+_REMEMBERED: Final = 4096
 
 
 class Pacing:
@@ -15,7 +18,8 @@ class Pacing:
     """
 
     def __init__(self) -> None:
-        self._counts: dict[Key, tuple[int, int]] = {}  # chunks so far, and at the last sending
+        # The chunks so far, and at the last sending.
+        self._counts: LRUCache[Key, tuple[int, int]] = LRUCache(_REMEMBERED)
 
     def is_due(self, key: Key) -> bool:
         """Count a chunk, and say whether to send everything now."""

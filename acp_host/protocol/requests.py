@@ -10,6 +10,8 @@ from pydantic.alias_generators import to_camel
 from acp_host.codec import Json
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 
+STEER = "_session/steering"
+
 MAX_PATH_BYTES = 2048
 MAX_TITLE_LENGTH = 1000
 MAX_KEY_LENGTH = 255

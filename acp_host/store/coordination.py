@@ -15,7 +15,7 @@ from acp_host.store.sessions import load_tip
 from acp_host.store.tables import hosts, inbox, presence, sessions
 
 _FORGET_AFTER_MS: Final = 3_600_000
-_STARTED_CALL: Final = dumps_text({"verb": "call"})
+STARTED: Final = {"started": True}  # replaces a command once it may have reached the backend
 
 _KEYS: Final = bindparam("keys", expanding=True, type_=BigInteger)
 _LEASES: Final = (
@@ -134,8 +134,9 @@ def reply(database: Database, conn: Connection, session: int, call_id: int, answ
 
 def start_call(conn: Connection, command_id: int) -> bool:
     """Note that a call is about to reach a backend. Returns whether this is the first time."""
-    fresh = update(inbox).where(inbox.c.id == command_id, inbox.c.command != _STARTED_CALL)
-    return bool(conn.execute(fresh.values(command=_STARTED_CALL)).rowcount)
+    started = dumps_text(STARTED)
+    fresh = update(inbox).where(inbox.c.id == command_id, inbox.c.command != started)
+    return bool(conn.execute(fresh.values(command=started)).rowcount)
 
 
 def retract(conn: Connection, command_ids: Collection[int]) -> None:

@@ -53,6 +53,7 @@ class Database(ABC):
     def __init__(self) -> None:
         self._write_lock = threading.Lock()
         self._write_conn: Connection | None = None
+        self._locks: dict[str, Any] = {}  # the connection that holds each, by host
 
     def __enter__(self) -> Self:
         return self
@@ -66,6 +67,12 @@ class Database(ABC):
                 self._write_conn.close()
                 self._write_conn = None
         self.engine.dispose()
+        self.drop_locks()
+
+    def drop_locks(self) -> None:
+        """Let go of what `hold_lock` took, as the end of this process would."""
+        while self._locks:
+            self._locks.popitem()[1].close()
 
     @contextmanager
     def read(self) -> Iterator[Connection]:

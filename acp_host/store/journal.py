@@ -11,10 +11,10 @@ from typing import Any, Final, Protocol
 from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_text, dumps_within, loads
 from acp_host.conversation.events import (
     FACT_PREFIX,
-    FINAL_STATUSES,
     MESSAGE_CHUNKS,
     MESSAGE_TYPES,
     UNKNOWN_TIME,
+    Draft,
     Entry,
     Event,
     Fact,
@@ -22,8 +22,9 @@ from acp_host.conversation.events import (
     chunk_text,
     wrap,
 )
-from acp_host.conversation.fold import checked_id, identify, regresses
+from acp_host.conversation.fold import checked_id, identify
 from acp_host.conversation.state import State
+from acp_host.conversation.statuses import Statuses
 from acp_host.protocol import from_v1
 from acp_host.store.append import Batch, Tip
 from acp_host.store.errors import StoreError
@@ -99,7 +100,7 @@ class Journal:
         self.failure: StoreError | None = None
         self.on_commit: Callable[[list[Entry]], None] = lambda entries: None
         self.on_failure: Callable[[StoreError], None] = lambda error: None
-        self.statuses: dict[tuple[str, str, str], str] = {}  # of the tool calls and compactions
+        self.statuses = Statuses()
         self._writer = writer
         self._state = tip.state.copy()
         self._pending = Batch(tip, [])
@@ -167,10 +168,14 @@ class Journal:
         self._writer.hurry()
         return self._queue(event)
 
+    def add_all(self, drafts: Iterable[Draft]) -> None:
+        for draft in drafts:
+            self.add(*draft)
+
     def add_past(self, updates: Iterable[tuple[str, Json]]) -> None:
         """Add (subagent, update) pairs from before the log was kept, whose times nobody knows."""
         self.end_message()
-        statuses, self.statuses, self._undated = self.statuses, {}, True
+        statuses, self.statuses, self._undated = self.statuses, Statuses(), True
         try:
             for child, update in updates:
                 self.add(update, child=child)
@@ -183,9 +188,6 @@ class Journal:
         """Make the next chunk without an ID begin a new message."""
         self._end_run()
         self._messages.pop("", None)
-
-    def unfinished(self) -> list[tuple[str, str, str]]:
-        return [key for key, status in self.statuses.items() if status not in FINAL_STATUSES]
 
     def reply(self, command_id: int, reply: Json) -> None:
         """Answer a command from the inbox, in the same commit as the events added for it."""
@@ -297,7 +299,4 @@ class Journal:
         key = (child, *identity)
         if key not in self.statuses:
             self._messages.pop(child, None)
-        known = self.statuses.get(key)
-        status = update.get("status") or known or "pending"
-        if not regresses(known, status):
-            self.statuses[key] = str(status)
+        self.statuses.note(key, update)

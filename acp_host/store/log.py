@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Final
 
+from cachetools import FIFOCache
 from sqlalchemy import Connection, bindparam, select
 
 from acp_host.codec import Json, storable
@@ -27,18 +28,12 @@ _RANGE = Statement(
 )
 
 
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    cache[key] = value
-    if len(cache) > _REMEMBERED:
-        del cache[next(iter(cache))]
-
-
 class LogEncoder:
     """Chooses the smallest form for each of one session's rows."""
 
     def __init__(self) -> None:
-        self._first_texts: dict[tuple[Any, ...], tuple[int, int]] = {}
-        self._versions: dict[Key | None, delta.Version] = {}
+        self._first_texts: FIFOCache[tuple[Any, ...], tuple[int, int]] = FIFOCache(_REMEMBERED)
+        self._versions: FIFOCache[Key | None, delta.Version] = FIFOCache(_REMEMBERED)
 
     def encode(self, session: int, entry: Entry, rows: list[Json], more: list[MoreText]) -> None:
         if isinstance(entry, Event):
@@ -49,7 +44,7 @@ class LogEncoder:
             like = (entry.kind, entry.message_id, entry.turn, entry.actor)
             seq, texts = entry.seq, entry.texts
             if like not in self._first_texts:
-                _remember(self._first_texts, like, (seq, entry.at))
+                self._first_texts[like] = seq, entry.at
                 rows.append(_row(session, entry, text=texts[0]))
                 seq, texts = seq + 1, texts[1:]
             if texts:
@@ -64,7 +59,7 @@ class LogEncoder:
         elif len(event.raw) >= delta.MIN_BYTES and not is_chunk(event):
             key = key_of(event)
             base, version = self._versions.pop(key, None), delta.Version(event.seq, event.update)
-            _remember(self._versions, key, version)
+            self._versions[key] = version
             if base and (difference := version.difference_from(base)):
                 return _row(session, event, body=difference, ref=base.seq)
         return _row(session, event, body=event.raw.decode())
@@ -103,8 +98,8 @@ class LogReader:
     def __init__(self, session: int, after: int = 0) -> None:
         self.session = session
         self.after = after
-        self._first_texts: dict[int, Any] = {}
-        self._bodies: dict[int, str] = {}
+        self._first_texts: FIFOCache[int, Any] = FIFOCache(_REMEMBERED)
+        self._bodies: FIFOCache[int, str] = FIFOCache(_REMEMBERED)
 
     def page(self, conn: Connection, until: int = MAX_SEQ) -> list[Entry]:
         """The next entries, up to and including `until`. Empty at the end."""
@@ -154,7 +149,7 @@ class LogReader:
 
     def _first(self, conn: Connection, seq: int) -> Any:
         if seq not in self._first_texts:
-            _remember(self._first_texts, seq, self._referenced(conn, seq))
+            self._first_texts[seq] = self._referenced(conn, seq)
         return self._first_texts[seq]
 
     def _body(self, conn: Connection, seq: int, ref: int | None, body: str) -> str:
@@ -168,5 +163,5 @@ class LogReader:
                 self._bodies.pop(ref, None)
             body = delta.apply(base, body)
         if len(body) >= delta.MIN_BYTES:
-            _remember(self._bodies, seq, body)
+            self._bodies[seq] = body
         return body

@@ -110,12 +110,10 @@ class Postgres(Database):
         self.name = str(url.difference_update_query(["password", "sslpassword"]))
         self._sender = secrets.token_hex(8)
         self._listener: Any = None
-        self._locks: dict[str, Any] = {}
 
     def close(self) -> None:
-        for conn in (self._listener, *self._locks.values()):
-            if conn is not None:
-                conn.close()
+        if self._listener is not None:
+            self._listener.close()
         super().close()
 
     def _own_connection(self) -> Any:

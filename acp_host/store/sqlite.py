@@ -88,7 +88,6 @@ class Sqlite(Database):
         self.path = Path(path).expanduser().resolve()
         self.name = str(self.path)
         self._lock_folder = Path(f"{self.path}-hosts")
-        self._locks: dict[str, sqlite3.Connection] = {}
         self._data_version: int | None = None
         self._quiet_at = 0.0
         self._frozen_as: tuple[int, bool] | None = None
@@ -140,7 +139,7 @@ class Sqlite(Database):
 
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self.path.as_uri()}?{'mode=ro&immutable=1' if self._frozen_as else 'mode=rw'}"
-        conn = sqlite3.connect(uri, BUSY_TIMEOUT, uri=True, check_same_thread=False)
+        conn = sqlite3.connect(uri, timeout=BUSY_TIMEOUT, uri=True, check_same_thread=False)
         try:
             conn.executescript(_PRAGMAS)
         except sqlite3.Error:
@@ -149,10 +148,10 @@ class Sqlite(Database):
         return conn
 
     def close(self) -> None:
+        held = list(self._locks)
         super().close()
         _opened.discard(self)
-        for host_id in list(self._locks):
-            self._locks.pop(host_id).close()
+        for host_id in held:
             self.discard_lock(host_id)
 
     def _begin_write(self) -> Connection:

@@ -32,7 +32,6 @@ from acp_host.store.writer import Writer
 
 T = TypeVar("T")
 
-_OPEN_JOURNALS: Final = 1024
 _RETIRED_AT_ONCE: Final = 32
 _READERS: Final = 8
 _FOLLOW_TIMEOUT: Final = 1.0
@@ -47,6 +46,7 @@ class Store:
     database: Database
     writer: Writer
     watcher: Watcher
+    open_journals = 1024  # the sessions that it keeps ready to append to
 
     def __init__(self, db: Location | None = None, *, create: bool = True) -> None:
         self._location = default_database() if db is None else db
@@ -255,7 +255,7 @@ class Store:
 
     async def _keep(self, journal: Journal) -> None:
         self._journals[journal.tip.session_id] = journal
-        if len(self._journals) > _OPEN_JOURNALS:
+        if len(self._journals) > self.open_journals:
             await self._retire_oldest()
 
     async def _retire_oldest(self) -> None:

@@ -29,6 +29,7 @@ _PROVIDERS: Final = ("providers/set", "providers/disable")
 class AgentBackend(Backend):
     relays = True
     cancel_deadline = 30.0
+    quiet = 10.0  # seconds of silence that end the work which a v1 agent began by itself
 
     def __init__(self, start_timeout: float) -> None:
         self.start_timeout = start_timeout
@@ -101,7 +102,7 @@ class AgentBackend(Backend):
     @asynccontextmanager
     async def open(self, session: Session) -> AsyncIterator[AgentSession]:
         assert isinstance(session, RelaySession)
-        agent = AgentSession(session, self.instance_for)
+        agent = AgentSession(session, self.instance_for, self.quiet)
         try:
             await agent.open()
             yield agent

@@ -156,7 +156,7 @@ class Instance:
     # What the link receives.
 
     def notified(self, method: str, params: Json) -> Awaitable[None] | None:
-        session_id = params.get("sessionId")
+        session_id = params.get("sessionId") if type(params) is dict else None
         if relay := self.routes.get(session_id):  # type: ignore[arg-type]
             return relay.notified(method, params)
         if session_id is not None and self._creating:

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, Final, Protocol
 
 from acp_host.backends.redaction import Redactor
@@ -69,13 +68,12 @@ class Link:
     def __init__(self, name: str, open_channel: OpenChannel, receiver: Receiver) -> None:
         self.name = name
         self.redactor = Redactor()
-        self.pending: dict[RequestId, Pending] = {}
+        self.pending: jsonrpc.Unanswered[Pending] = jsonrpc.Unanswered()
         self.failure: RpcError | None = None
         self._open_channel = open_channel
         self._receiver = receiver
         self._channel: Channel | None = None
         self._unsent: list[bytes] = []
-        self._ids = count(1)
         self._tasks = Tasks()
         self._serving: dict[RequestId, asyncio.Task[None]] = {}
         self._stopping = asyncio.Event()
@@ -104,9 +102,9 @@ class Link:
         """`on_response` runs in the response's place among the agent's messages."""
         if self.failure:
             raise self.failure
-        request_id = next(self._ids)
-        self._write(jsonrpc.request_frame(request_id, method, params))
-        self.pending[request_id] = Pending(on_response, params.get("sessionId"), serving.get())
+        waiter = Pending(on_response, params.get("sessionId"), serving.get())
+        request_id, frame = self.pending.add(method, params, waiter)
+        self._write(frame)
         return request_id
 
     async def request(
@@ -135,10 +133,7 @@ class Link:
         finally:
             if self.pending.pop(request_id, None):
                 self.notify("$/cancel_request", {"requestId": request_id})
-        response = outcome.result()
-        if response.error:
-            raise response.error
-        return response.result
+        return outcome.result().outcome()
 
     def cleaned(self, error: RpcError) -> RpcError:
         """An agent's error may quote the request, and so an MCP server's secrets."""

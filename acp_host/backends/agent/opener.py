@@ -20,9 +20,8 @@ from acp_host.conversation.fold import checked_id
 from acp_host.conversation.titles import title_of
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.relay_session import RelaySession
-from acp_host.host.client.agent_sessions import active_at, every_page
-from acp_host.host.client.listing import agents_title
 from acp_host.protocol import errors, from_v1
+from acp_host.protocol.agent_list import active_at, agents_title, every_page
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
 

@@ -10,8 +10,7 @@ from acp_host.codec import Json
 from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_CHUNKS, member
 from acp_host.protocol import meta_terminals
 
-# Seconds of silence that end such work: as a rule, from an agent that marks ends, after a cancel.
-QUIET: Final = 10.0
+# Seconds of silence that end such work: from an agent that marks ends, and after a cancel.
 _QUIET_IF_MARKED: Final = 120.0
 _QUIET_IF_CANCELLED: Final = 1.0
 _STRAGGLING: Final = 0.25  # text this soon after a turn is the end of that turn
@@ -19,7 +18,8 @@ _TICK: Final = 0.1
 
 
 class Activity:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = monotonic) -> None:
+        self._clock = clock
         self.background: list[Json] = []  # as the log has it
         self.last_heard = 0.0
         self._ended_at: float | None = None  # of the last turn
@@ -28,9 +28,8 @@ class Activity:
         self._terminals: dict[str, str] = {}  # the call of each that has not exited
         self._children: set[str] = set()
 
-    @property
-    def patience(self) -> float:
-        return _QUIET_IF_MARKED if self._marks_ends else QUIET
+    def patience(self, quiet: float) -> float:
+        return _QUIET_IF_MARKED if self._marks_ends else quiet
 
     @property
     def _background_calls(self) -> set[object]:
@@ -45,7 +44,9 @@ class Activity:
             return False
         ended_at = self._ended_at
         return (
-            kind in MESSAGE_CHUNKS and ended_at is not None and monotonic() > ended_at + _STRAGGLING
+            kind in MESSAGE_CHUNKS
+            and ended_at is not None
+            and self._clock() > ended_at + _STRAGGLING
         )
 
     def ends_work(self, update: Json) -> bool:
@@ -80,7 +81,7 @@ class Activity:
 
     def end_turn(self, cleanly: bool) -> None:
         """What is still running goes on in the background."""
-        self._ended_at = monotonic()
+        self._ended_at = self._clock()
         earlier = self._background_calls
         goes_on = {
             call: status
@@ -107,15 +108,15 @@ class Activity:
             *({"type": "subagent", "sessionId": child} for child in sorted(self._children)),
         ]
 
-    async def until_quiet(self, work: Work, is_asking: Callable[[], object]) -> None:
+    async def until_quiet(self, work: Work, quiet: float, is_asking: Callable[[], object]) -> None:
         earlier = self._background_calls
         while True:
             await asyncio.sleep(_TICK)
-            silence = monotonic() - self.last_heard
+            silence = self._clock() - self.last_heard
             if work.cancelled:
                 if silence > _QUIET_IF_CANCELLED:
                     return
             elif self._calls.keys() - earlier or is_asking():
-                self.last_heard = monotonic()
-            elif silence > self.patience:
+                self.last_heard = self._clock()
+            elif silence > self.patience(quiet):
                 return

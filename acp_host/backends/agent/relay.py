@@ -29,6 +29,7 @@ from acp_host.store.errors import StoreError
 
 _STREAMED: Final = frozenset({"agent_message_chunk", "agent_thought_chunk"})
 _OF_OPTIONS: Final = ("config_option_update", "current_mode_update")
+_OF_OPTIONS_UPDATE: Final = ("sessionUpdate", "configOptions")
 _CONVERSATION: Final = ("user_", "agent_", "tool_call", "terminal_", "plan", "subagent_update")
 _REPLAY_TAIL: Final = 1.0  # seconds of silence after which a v1 replay is surely over
 
@@ -101,7 +102,8 @@ class Relay:
     async def publish_options(self, extra: Json | None = None) -> None:
         if not self.restoring:
             self.publish_setup()
-            if (options := self.options.current) != self._session.config_options:
+            options, says_more = self.options.current, omit(extra or {}, *_OF_OPTIONS_UPDATE)
+            if says_more or options != self._session.config_options:
                 await self._session.emit((extra or {}) | config_update(options))
 
     def publish_setup(self) -> None:
@@ -152,9 +154,8 @@ class Relay:
     async def _update(self, params: Json) -> None:
         update, child = with_envelope(params), self.child(params)
         kind = update["sessionUpdate"]
-        if not kind.startswith(
-            _CONVERSATION
-        ):  # a report on its MCP servers may quote their settings
+        # A report on its MCP servers may quote their settings.
+        if not kind.startswith(_CONVERSATION):
             update = self._credentials.clean(update)
         self.activity.last_heard = monotonic()
         if kind == "subagent_update":

@@ -17,10 +17,10 @@ from acp_host.host.api.output import EndedError
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.relay_session import RelaySession
 from acp_host.host.api.turn import Turn
-from acp_host.host.client.listing import agents_title
-from acp_host.host.session.commands import STEER
 from acp_host.protocol import errors
+from acp_host.protocol.agent_list import agents_title
 from acp_host.protocol.errors import RpcError
+from acp_host.protocol.requests import STEER
 from acp_host.protocol.to_v1 import omit
 from acp_host.store.errors import StoreError
 from acp_host.tasks import Tasks, first_of, logger
@@ -32,9 +32,10 @@ _TITLED_BY_TURN: Final = 3  # agents make a title early, or never
 
 class AgentSession:
     def __init__(
-        self, session: RelaySession, instance_for: Callable[[Peer | None], Instance]
+        self, session: RelaySession, instance_for: Callable[[Peer | None], Instance], quiet: float
     ) -> None:
         self._session = session
+        self._quiet = quiet
         self._opener = Opener(session, instance_for, self)
         self._attended = asyncio.Event()
         self._tasks = Tasks()
@@ -133,7 +134,7 @@ class AgentSession:
 
         async def linger() -> None:
             with self._session.holding():
-                await asyncio.sleep(relay.activity.patience)
+                await asyncio.sleep(relay.activity.patience(self._quiet))
 
         self._lingering.spawn(linger())
 
@@ -158,7 +159,7 @@ class AgentSession:
 
     async def _end_when_quiet(self, relay: Relay, work: Work) -> None:
         """Or as soon as there is a prompt, which the agent would get at once without the host."""
-        quiet = relay.activity.until_quiet(work, lambda: self._session.state.asked)
+        quiet = relay.activity.until_quiet(work, self._quiet, lambda: self._session.state.asked)
         await first_of(work.over.wait(), quiet, self._session.prompt_held())
         work.end({"stopReason": UNREPORTED_END})
 

@@ -30,7 +30,7 @@ from pydantic_core import to_jsonable_python
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
-from acp_host.conversation.fold import Entity, terminal_output
+from acp_host.conversation.fold import Entity, from_summary, terminal_output
 
 RESPONSE_NOTE: Final = "model/response/"
 _FORMAT: Final = 1
@@ -89,16 +89,10 @@ def _note_in(entity: Entity) -> Json | None:
 
 
 def in_context(entities: Iterable[Entity]) -> list[Entity]:
-    """What the model is to see: the last summary, the prompt of its turn, and what followed."""
+    """What the model is to see."""
     kept: list[Entity] = []
-    for entity in entities:
-        if entity.child:
-            continue
-        if entity.type == "compaction":
-            if entity.status == "completed" and entity.text.strip():
-                prompts = [e for e in kept if e.type == "user_message" and e.turn == entity.turn]
-                kept = [entity, *prompts]
-        elif (note := _note_in(entity)) and note.get("refused"):
+    for entity in from_summary(entities):
+        if (note := _note_in(entity)) and note.get("refused"):
             # The protocol promises that a refused turn is not part of the next prompt.
             while kept and kept[-1].turn == entity.turn and kept[-1].type != "compaction":
                 kept.pop()

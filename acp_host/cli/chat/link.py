@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 from typing import Any, Final
 
 from acp_host.codec import Json
@@ -21,8 +20,7 @@ OnResponse = Callable[[jsonrpc.Response], None]
 class Link:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
-        self._ids = count(1)
-        self._waiting: dict[jsonrpc.RequestId, OnResponse] = {}
+        self._waiting: jsonrpc.Unanswered[OnResponse] = jsonrpc.Unanswered()
 
     @classmethod
     async def spawn(cls, command: list[str], directory: str | None) -> "Link":
@@ -44,22 +42,18 @@ class Link:
 
     def start(self, method: str, params: Json, on_response: OnResponse) -> None:
         """`on_response` runs before any later message is handled."""
-        request_id = next(self._ids)
-        frame = jsonrpc.request_frame(request_id, method, params)
+        request_id, frame = self._waiting.add(method, params, on_response)
         if len(frame) > jsonrpc.MAX_FRAME_BYTES:
             why = f"The message is over the {jsonrpc.MAX_FRAME_BYTES:,}-byte limit"
+            del self._waiting[request_id]
             on_response(jsonrpc.Response(request_id, None, RpcError(INVALID_REQUEST, why)))
         else:
-            self._waiting[request_id] = on_response
             self.send(frame)
 
     async def request(self, method: str, params: Json) -> Any:
         responses: asyncio.Queue[jsonrpc.Response] = asyncio.Queue()
         self.start(method, params, responses.put_nowait)
-        response = await responses.get()
-        if response.error:
-            raise response.error
-        return response.result
+        return (await responses.get()).outcome()
 
     async def listen(
         self, receive: Callable[[jsonrpc.Message], None], after_batch: Callable[[], None]

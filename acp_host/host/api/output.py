@@ -7,9 +7,8 @@ from typing import Any, Final, NoReturn
 
 from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation import asks, facts
-from acp_host.conversation.events import chunk_text, objects, text_block
-from acp_host.conversation.fold import Entity, checked_id, regresses
-from acp_host.host.api import endings
+from acp_host.conversation.events import chunk_text, host_message, objects, text_block
+from acp_host.conversation.fold import Entity, checked_id
 from acp_host.host.api.owner import Owner
 from acp_host.host.api.validation import check_permission_options, must_await
 from acp_host.protocol import from_v1
@@ -101,7 +100,7 @@ class Output:
     async def tell(self, text: str) -> None:
         """Tell the user something about the session. It is replayed, but not in `history`."""
         await self._check()
-        endings.tell(self._journal, text)
+        self._journal.add(host_message(text))
 
     async def plan(self, entries: Iterable[str | Json]) -> None:
         """Replace the plan. An entry is a step's text, or has `content`, `status`, `priority`."""
@@ -126,7 +125,8 @@ class Output:
             raise
         finally:
             if outcome and not self._ended and not self._journal.failure:
-                endings.finish(self._journal, [("", "tool_call", call.id)], outcome)
+                ending = self._journal.statuses.endings([("", "tool_call", call.id)], outcome)
+                self._journal.add_all(ending)
 
     @must_await
     async def approve(
@@ -249,8 +249,6 @@ class Output:
             case "session_info_update" if not child and self._journal.state.titled_by_user:
                 update.pop("title", None)
                 return update if len(update) > 1 else None
-            case "tool_call_update" if "status" in update:
-                known = self._journal.statuses.get((child, "tool_call", update["toolCallId"]))
-                if regresses(known, update["status"]):
-                    del update["status"]
+            case "tool_call_update":
+                self._journal.statuses.admit((child, "tool_call", update["toolCallId"]), update)
         return update

@@ -25,7 +25,6 @@ class Owner(Protocol):
     """One session, in the process that may write to its log."""
 
     journal: Journal
-    background: Any  # the work that goes on between turns, as the backend last listed it
 
     @property
     def session_id(self) -> str: ...

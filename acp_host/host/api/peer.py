@@ -4,14 +4,18 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from itertools import count
 from typing import Any, Final
 
 from acp_host.codec import Json
 from acp_host.host.api.caller import Caller
 from acp_host.protocol.capabilities import Client
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
-from acp_host.protocol.jsonrpc import RequestId, Response, notification_frame, request_frame
+from acp_host.protocol.jsonrpc import (
+    RequestId,
+    Response,
+    Unanswered,
+    notification_frame,
+)
 from acp_host.tasks import Signal
 
 # Writes whole lines. A routed connection is also told their session, which picks an HTTP stream.
@@ -29,7 +33,8 @@ _SLOWEST_RATE: Final = 64 * 1024  # bytes a second; a large frame gets that much
 class Outbox:
     """Putting never waits. Whoever has much to send checks `full`, and reads the log later."""
 
-    def __init__(self, routed: bool) -> None:
+    def __init__(self, routed: bool, limit: int) -> None:
+        self._limit = limit  # in bytes
         self._routed = routed
         self._items: deque[tuple[bytes, str | None]] = deque()
         self._size = 0
@@ -41,7 +46,7 @@ class Outbox:
 
     @property
     def full(self) -> bool:
-        return self._size > OUTBOX_BYTES
+        return self._size > self._limit
 
     def put(self, frames: bytes, session_id: str | None = None) -> None:
         if frames and not self._closed:
@@ -50,7 +55,7 @@ class Outbox:
             self._changed.notify()
 
     async def room(self) -> None:
-        await self._changed.until(lambda: self._size <= OUTBOX_BYTES // 2)
+        await self._changed.until(lambda: self._size <= self._limit // 2)
 
     def close(self) -> None:
         """Take no more, and let `drain` return once the rest is sent."""
@@ -84,19 +89,18 @@ class Outbox:
 class Peer:
     """The client on one connection."""
 
-    def __init__(self, caller: Caller, routed: bool = False) -> None:
+    def __init__(self, caller: Caller, outbox: Outbox) -> None:
         self.caller = caller
         self.client = Client()
         self.backend_names: tuple[str, ...] = ()  # by which the log knows the backend that it has
         # Its requests whose effect a wrapped agent holds in memory alone, by what each one sets.
         self.standing: dict[str, tuple[str, Json]] = {}
-        self.outbox = Outbox(routed)
+        self.outbox = outbox
         self.initialized = False  # until then, nothing may be sent to it
         self.listening = True  # until its input ends
         self.closed = asyncio.Event()  # set once its last request is done with
         self._early: list[bytes] = []
-        self._ids = count(1)
-        self._waiting: dict[RequestId, Callable[[Response], None]] = {}
+        self._waiting: Unanswered[Callable[[Response], None]] = Unanswered()
 
     async def request(self, method: str, params: Json, session_id: str | None = None) -> Any:
         """Call the client, and return its result or raise its error."""
@@ -108,12 +112,9 @@ class Peer:
 
         request_id = self.start_request(method, params, session_id, answered)
         try:
-            response = await future
+            return (await future).outcome()
         finally:
             self.cancel_request(request_id, session_id)
-        if response.error:
-            raise response.error
-        return response.result
 
     def notify(self, method: str, params: Json, session_id: str | None = None) -> None:
         if self.initialized:
@@ -133,9 +134,8 @@ class Peer:
         session_id: str | None,
         on_response: Callable[[Response], None],
     ) -> int:
-        request_id = next(self._ids)
-        self.outbox.put(request_frame(request_id, method, params), session_id)
-        self._waiting[request_id] = on_response
+        request_id, frame = self._waiting.add(method, params, on_response)
+        self.outbox.put(frame, session_id)
         if not self.listening:
             self.hang_up()
         return request_id

@@ -83,7 +83,7 @@ class Session(Output):
     def outdated(self, origin: Origin | None) -> bool:
         """For the host: whether a client has since asked for other directories, prompt or tools."""
         settings = self._journal.state.settings
-        return not self._owner.background and (
+        return not self._journal.state.status.get("background") and (
             self._opened_in != self.cwd
             or self.additional_directories != (settings.get("additionalDirectories") or [])
             or self.system_prompt != settings.get("systemPrompt")

@@ -10,7 +10,7 @@ from typing import Any, Final
 import anyio
 
 from acp_host.codec import Json
-from acp_host.conversation import asks
+from acp_host.conversation import asks, commands
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, member, unwrap
 from acp_host.conversation.state import State
 from acp_host.host.api.peer import Peer
@@ -112,9 +112,7 @@ class Attachment:
         for name, value in values.items():
             try:
                 if hosted.state.config.get(name, ...) != value:
-                    await hosted.submit(
-                        "configure", self.peer.caller.name, {"values": {name: value}}, self
-                    )
+                    await self.submit(commands.Configure({name: value}), wait=False)
             except RpcError:
                 if not self._lenient:  # an agent ignores those that it cannot take
                     raise
@@ -125,9 +123,9 @@ class Attachment:
         if settings:
             await self.hosted.reopen(self.peer.caller.name, settings)
 
-    async def submit(self, verb: str, *, wait: bool = True, **fields: Any) -> Json:
+    async def submit(self, command: commands.Command, *, wait: bool = True) -> Json:
         """Run a command. With `wait`, what it caused is in the outbox when this returns."""
-        result = await self.hosted.submit(verb, self.peer.caller.name, fields, self)
+        result = await self.hosted.submit(command, self.peer.caller.name, self)
         head = self.hosted.state.head
         await self.hosted.changed.until(lambda: not wait or self._cursor >= head or self.detached)
         return result
@@ -248,12 +246,18 @@ class Attachment:
     def _deliver(self, entries: list[Entry], shared: SharedFrames, silently: bool = False) -> None:
         for entry in entries:
             self._cursor = entry.last_seq
-            if not silently and not (entry.seq <= self._setup_seq and entry.kind in _IN_SETUP):
+            if not silently and not (entry.seq <= self._setup_seq and self._was_in_setup(entry)):
                 self._put(self.dialect.live(entry, shared))
             if not isinstance(entry, Run):
                 self._react(entry)
                 if self.detached:
                     return
+
+    def _was_in_setup(self, entry: Entry) -> bool:
+        """Whether the answer to `session/new` has said all that an earlier event says."""
+        if entry.kind in _IN_SETUP and isinstance(entry, Event) and len(entry.update) > 2:
+            self._setup_seq = 0  # it is sent for its other fields, and so is what replaces it
+        return entry.kind in _IN_SETUP and bool(self._setup_seq)
 
     def _react(self, event: Event) -> None:
         update = event.update

@@ -5,6 +5,8 @@ from collections.abc import Coroutine
 from itertools import takewhile
 from typing import Any, Final
 
+import anyio
+
 from acp_host.codec import dumps_within
 from acp_host.host.api.peer import Peer, Send, serving
 from acp_host.host.client import methods, trust
@@ -20,9 +22,12 @@ from acp_host.protocol.requests import introduction
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.tasks import Signal, Tasks, logger
 
-MAX_IN_FLIGHT: Final = 256
+MAX_IN_FLIGHT: Final = 2048
+_READ_AHEAD: Final = 256
+_PAUSE: Final = 0.1
 _MAX_UNSENT: Final = 65_536
 _QUICK: Final = ("session/prompt", "session/cancel")  # they are logged, and wait for no backend
+_CANCELS: Final = ("session/cancel", "$/cancel_request")
 
 Line = dict[asyncio.Task[None], Call]
 
@@ -41,6 +46,11 @@ class Connection(ClientState):
         self._lines: dict[str, Line] = {}  # by session
         self._sender = asyncio.create_task(self._send_all(send))
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether any message from the client has yet to take effect or be answered."""
+        return bool(self._calls)
+
     async def receive(self, message: Message) -> None:
         """Take one message. Waits only during the handshake, or if the client is far ahead."""
         if isinstance(message, Response):
@@ -52,6 +62,9 @@ class Connection(ClientState):
             await self._guarded(call, self._initialize(call))
         elif not self.version:
             self._open(message).fail(RpcError(errors.INVALID_REQUEST, "Send initialize first"))
+        elif len(self._tasks) >= MAX_IN_FLIGHT * (2 if message.method in _CANCELS else 1):
+            why = f"This connection already has {MAX_IN_FLIGHT} requests in progress"
+            self._open(message).fail(RpcError(errors.OVERLOADED, why))
         elif message.method == "$/cancel_request":
             self._cancel_request(message.params)
             self._open(message).respond({})
@@ -59,16 +72,22 @@ class Connection(ClientState):
             self._settled |= isinstance(message, Request)
             call = self._open(message)
             self._in_line(call, methods.dispatch(self, call))
-            await self._changed.until(lambda: len(self._tasks) < MAX_IN_FLIGHT)
+            await self._slow_down()
         if len(self.peer.outbox) > _MAX_UNSENT:
             await self.peer.outbox.room()
+
+    async def _slow_down(self) -> None:
+        """Read no faster than requests end. If none does, read on: a cancel may be next."""
+        if (ahead := len(self._tasks)) % _READ_AHEAD == 0:
+            with anyio.move_on_after(_PAUSE):
+                await self._changed.until(lambda: len(self._tasks) < ahead)
 
     async def finish(self) -> None:
         """The client's input has ended. Wait until what it asked for has been answered."""
         self.peer.hang_up()
         for attachment in list(self.attachments.values()):
             attachment.hosted.clients_changed()
-        await self._changed.until(lambda: not self._calls or self.ended)
+        await self._changed.until(lambda: not self.is_busy or self.ended)
         for attachment in list(self.attachments.values()):
             await attachment.see_turns_out()
 
@@ -120,13 +139,19 @@ class Connection(ClientState):
         task.add_done_callback(lambda _: self._changed.notify())
         return task
 
-    def _in_line(self, call: Call, work: Coroutine[Any, Any, Any]) -> None:
-        """Messages about one session take effect in the order that they were sent."""
+    def _in_line(self, call: Call, work: Coroutine[Any, Any, Any], cancels: bool = False) -> None:
+        """Messages about one session take effect in the order that they were sent.
+
+        Work that `cancels` a call waits for that call alone.
+        """
         session_id = call.session_id
         line = {} if session_id is None else self._lines.setdefault(session_id, {})
-        ahead = [*line]
-        if call.method == "session/cancel" and session_id in self.attachments:
+        if cancels:
+            ahead = [task for task in line if line[task] is call]
+        elif call.method == "session/cancel" and session_id in self.attachments:
             ahead = _overtake(line)
+        else:
+            ahead = [*line]
 
         async def run() -> None:
             if waiting := [task for task in ahead if not task.done()]:
@@ -194,7 +219,7 @@ class Connection(ClientState):
         request_id = params.get("requestId") if isinstance(params, dict) else None
         for call in list(self._calls):
             if isinstance(call.message, Request) and call.message.id == request_id:
-                self._in_line(call, take_back(call))
+                self._in_line(call, take_back(call), cancels=True)
 
 
 def _overtake(line: Line) -> list[asyncio.Task[None]]:

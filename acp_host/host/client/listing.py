@@ -5,18 +5,16 @@ from collections.abc import Iterator
 
 from acp_host.codec import Json
 from acp_host.conversation.events import ID_PREFIX_META, member, timestamp
-from acp_host.host.client.agent_sessions import active_at, alias
+from acp_host.host.client.agent_sessions import alias
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
 from acp_host.protocol import errors
+from acp_host.protocol.agent_list import active_at, agents_title
 from acp_host.protocol.requests import ListSessions
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import agents, sessions
 from acp_host.store.database import Connection
 from acp_host.store.sessions import SessionInfo, SessionPage
-
-# How a prompt begins when history is handed over with it. Agents make titles from first prompts.
-HANDOVER_OPENING = "Below is a record of earlier turns"
 
 
 async def list_sessions(client: ClientState, call: Call) -> Json:
@@ -42,12 +40,6 @@ async def list_sessions(client: ClientState, call: Call) -> Json:
 
     with errors.as_invalid_params():
         return await client.store.reading(read)
-
-
-def agents_title(row: Json) -> str | None:
-    title = row.get("title")
-    usable = isinstance(title, str) and title.strip() and not title.startswith(HANDOVER_OPENING)
-    return title if usable else None
 
 
 def _conditions(

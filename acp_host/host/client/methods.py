@@ -5,7 +5,9 @@ from contextlib import suppress
 from typing import Any, Final
 
 from acp_host.codec import Json, dumps_within
+from acp_host.conversation import commands
 from acp_host.conversation.config import mode_option
+from acp_host.conversation.facts import Held
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.peer import Peer
 from acp_host.host.client import adoption, listing, opening, passing
@@ -45,10 +47,6 @@ def _attachment(connection: ClientState, session_id: str) -> Attachment:
     return attachment
 
 
-def _given(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value}
-
-
 async def _prompt(connection: ClientState, call: Call) -> Json | None:
     request = requests.Prompt.read(call.params, connection.lenient)
     attachment = _attachment(connection, request.session_id)
@@ -58,17 +56,20 @@ async def _prompt(connection: ClientState, call: Call) -> Json | None:
     await attachment.take_over()
     hosted, prompt_id = attachment.hosted, new_id("msg")
     key = request.idempotency_key if connection.version > 1 else None
-    prompt = {"promptId": prompt_id, "prompt": request.prompt, "host": connection.host_id}
-    optional = {"key": key, "meta": request.meta, "overtaken": call.overtaken}
-    if connection.lenient:
-        optional["extra"] = request.model_extra
-    if hosted.state.background:
-        optional["backend"] = next(iter(connection.peer.backend_names), None)
+    prompt = Held(promptId=prompt_id, prompt=request.prompt, host=connection.host_id)
+    if key:
+        prompt["key"] = key
+    if request.meta:
+        prompt["meta"] = request.meta
+    if connection.lenient and request.model_extra:
+        prompt["extra"] = request.model_extra
+    if hosted.state.background and connection.peer.backend_names:
+        prompt["backend"] = connection.peer.backend_names[0]
     call.prompt_id, attachment.prompts[prompt_id] = prompt_id, call
     hosted.origins[prompt_id] = attachment
     accepted = None
     try:
-        accepted = await attachment.submit("prompt", **prompt, **_given(optional), wait=False)
+        accepted = await attachment.submit(commands.Prompt(prompt, call.overtaken), wait=False)
     finally:
         if accepted is None or accepted["promptId"] != prompt_id:
             attachment.prompts.pop(prompt_id, None)
@@ -102,22 +103,22 @@ async def withdraw(connection: ClientState, call: Call) -> None:
     attachment = connection.attachments.get(call.session_id or "")
     if attachment and call.prompt_id and not call.done:
         with suppress(StoreError):  # the prompt stays held, and so its request stays open
-            await attachment.submit("withdraw", prompts=[call.prompt_id], wait=False)
+            await attachment.submit(commands.Withdraw([call.prompt_id]), wait=False)
 
 
 async def _cancel(connection: ClientState, call: Call) -> Json | None:
     request = requests.SessionParams.read(call.params)
-    session_id, extra = request.session_id, _given({"extra": request.extra})
-    if session_id not in connection.attachments:
-        await passing.pass_on(connection, call)
-        return None
-    return await connection.attachments[session_id].submit("cancel", **extra, wait=False)
+    if attachment := connection.attachments.get(request.session_id):
+        return await attachment.submit(commands.Cancel(request.extra), wait=False)
+    await passing.pass_on(connection, call)
+    return None
 
 
 async def _set_config_option(connection: ClientState, call: Call) -> Json:
     request = requests.SetConfigOption.read(call.params)
     attachment = _attachment(connection, request.session_id)
-    rest = await _configure(attachment, request, opening.config_values(connection, [request]))
+    values = opening.config_values(connection, [request])
+    rest = await attachment.submit(commands.Configure(values, request.extra))
     options = attachment.dialect.setup(attachment.hosted.state).get("configOptions", [])
     return rest | {"configOptions": options}
 
@@ -126,7 +127,8 @@ async def _set_mode(connection: ClientState, call: Call) -> Json | None:
     request = requests.SetMode.read(call.params)
     attachment = _attachment(connection, request.session_id)
     if mode := mode_option(attachment.hosted.state.config_options):
-        return await _configure(attachment, request, {mode["configId"]: request.mode_id})
+        values = {mode["configId"]: request.mode_id}
+        return await attachment.submit(commands.Configure(values, request.extra))
     if not connection.lenient:
         raise RpcError(INVALID_PARAMS, "This session has no modes")
     await passing.pass_on(connection, call)
@@ -140,28 +142,25 @@ async def _set_model(connection: ClientState, call: Call) -> None:
     await passing.pass_on(connection, call)
 
 
-async def _configure(attachment: Attachment, request: requests.Params, values: Json) -> Json:
-    return await attachment.submit("configure", values=values, **_given({"extra": request.extra}))
-
-
-async def _change(connection: ClientState, session_id: str, verb: str, **fields: Any) -> Json:
+async def _change(connection: ClientState, session_id: str, command: commands.Command) -> Json:
     """Run a command on a session that this connection need not have opened."""
     if attachment := connection.attachments.get(session_id):
-        return await attachment.submit(verb, **fields)
+        return await attachment.submit(command)
     async with adoption.session(connection, session_id) as hosted:
-        return await hosted.submit(verb, connection.peer.caller.name, fields)
+        return await hosted.submit(command, connection.peer.caller.name)
 
 
 async def _set_title(connection: ClientState, call: Call) -> Json:
     request = requests.SetTitle.read(call.params)
-    result = await _change(connection, request.session_id, "retitle", title=request.title)
+    result = await _change(connection, request.session_id, commands.Retitle(request.title))
     await passing.tell_agent(connection, call, "title")
     return result
 
 
 async def _archive(connection: ClientState, call: Call) -> Json:
     session_id = requests.SessionParams.read(call.params).session_id
-    result = await _change(connection, session_id, call.method.removeprefix("session/"))
+    command = commands.Archive() if call.method == "session/archive" else commands.Unarchive()
+    result = await _change(connection, session_id, command)
     await passing.tell_agent(connection, call, "archive")
     return result
 
@@ -170,7 +169,9 @@ async def _delete(connection: ClientState, call: Call) -> Json:
     session_id, caller = requests.SessionParams.read(call.params).session_id, connection.peer.caller
     try:
         async with connection.sessions.open(session_id, caller) as hosted:
-            await hosted.submit("delete", caller.name, {}, connection.attachments.get(session_id))
+            await hosted.submit(
+                commands.Delete(), caller.name, connection.attachments.get(session_id)
+            )
     except UnknownSessionError:
         await passing.delete_unlogged(connection, call)
         return {}
@@ -188,9 +189,9 @@ async def _close(connection: ClientState, call: Call) -> Json:
         try:
             if not connection.peer.caller.read_only:
                 if await attachment.leave() and attachment.deferred is None:
-                    await attachment.submit("close")
+                    await attachment.submit(commands.Close())
                 elif waiting := [*attachment.prompts, *attachment.retries]:
-                    await attachment.submit("withdraw", prompts=waiting)
+                    await attachment.submit(commands.Withdraw(waiting))
         except Exception:
             for prompt in attachment.prompts.values():
                 prompt.fail(_left_held())

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from acp_host.codec import Json
+from acp_host.conversation import commands
 from acp_host.conversation.state import State
 from acp_host.host.client import adoption, trust
 from acp_host.host.client.attachment import Attachment
@@ -49,7 +50,7 @@ async def resume(connection: ClientState, call: Call) -> None:
         if connection.lenient and attachment.deferred is None:
             with suppress(StoreError):
                 if not await hosted.is_open_elsewhere():
-                    await attachment.submit("prepare", wait=False)
+                    await attachment.submit(commands.Prepare(), wait=False)
 
 
 async def fork(connection: ClientState, call: Call) -> None:

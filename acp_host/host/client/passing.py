@@ -1,13 +1,14 @@
 """The methods that go to the backend, and the changes that a wrapped agent is told of."""
 
 from acp_host.codec import Json
+from acp_host.conversation import commands
+from acp_host.conversation.facts import Held
 from acp_host.conversation.state import State
 from acp_host.host.client import adoption, trust
 from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
 from acp_host.host.session import belonging
-from acp_host.host.session.commands import STEER
 from acp_host.protocol import errors, from_v1, held_back, requests, to_v1
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
@@ -34,10 +35,12 @@ async def pass_on(connection: ClientState, call: Call) -> None:
         raise errors.not_opened(call.session_id)
 
     async def in_session(attachment: Attachment) -> None:
-        fields: Json = {"method": call.method, "params": params, "notification": notification}
-        if backend.relays and call.method == STEER and call.session_id == attachment.hosted.id:
-            fields["prompt"] = _steering(connection, attachment, params)
-        call.respond((await attachment.submit("call", **fields))["result"])
+        command = commands.Forward(call.method, params, notification)
+        is_steer = backend.relays and call.method == requests.STEER
+        if is_steer and call.session_id == attachment.hosted.id:
+            prompt = _steering(connection, attachment, params)
+            command = commands.Steer(call.method, params, notification, prompt)
+        call.respond((await attachment.submit(command))["result"])
 
     async def outside() -> None:
         known = await _agent_ids(connection, call.session_id) if call.session_id else []
@@ -59,7 +62,7 @@ async def _check_belongs(attachment: Attachment) -> None:
         raise RpcError(INVALID_PARAMS, why)
 
 
-def _steering(connection: ClientState, attachment: Attachment, params: Json) -> Json:
+def _steering(connection: ClientState, attachment: Attachment, params: Json) -> Held:
     """The prompt that a steer is in the log."""
     prompt_id = new_id("msg")
     blocks = requests.Prompt.read(params, connection.lenient).prompt

@@ -10,6 +10,8 @@ from itertools import count
 from time import time
 from typing import Final, NamedTuple
 
+from cachetools import FIFOCache
+
 from acp_host._version import __version__
 from acp_host.codec import Json
 from acp_host.conversation.fold import Entity
@@ -45,7 +47,8 @@ class Cluster:
         self._saving = asyncio.Lock()
         self._retracted: list[int] = []
         self._surveys = count()
-        self._silent: dict[str, int | None] = {}  # hosts that lost work, and their last beat then
+        # The hosts that lost work, and their last beat then.
+        self._silent: FIFOCache[str, int | None] = FIFOCache(_REMEMBERED_HOSTS)
 
     async def join(self) -> None:
         if not self._joined:
@@ -73,8 +76,6 @@ class Cluster:
                 self._database.evict_writer(conn, key, now.epoch)
                 dead = [now.holder]
                 self._silent[now.holder] = now.beat
-                if len(self._silent) > _REMEMBERED_HOSTS:
-                    del self._silent[next(iter(self._silent))]
             tip = coordination.claim(self._database, conn, session_id, self.host_id, dead)
             return tip, history.unfinished(conn, tip.key) if tip and tip.state.busy else []
 

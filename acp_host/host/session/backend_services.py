@@ -1,12 +1,12 @@
 """What the owner of a session does for its backend: the `Owner` behind a `Turn` or a `Session`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from acp_host.codec import Json
 from acp_host.conversation import facts, turns
-from acp_host.host.api import endings
+from acp_host.conversation.fold import Key
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.turn import Reply, Turn
 from acp_host.host.session import belonging
@@ -17,18 +17,23 @@ from acp_host.host.session.shared import SharedSession
 from acp_host.store import agents
 from acp_host.store.database import Connection
 from acp_host.store.journal import Journal
+from acp_host.tasks import Signal
 
 T = TypeVar("T")
 
 
 class BackendServices:
     def __init__(
-        self, shared: SharedSession, inbox: Inbox, journal: Journal, queue: Callable[[Reply], None]
+        self,
+        shared: SharedSession,
+        inbox: Inbox,
+        journal: Journal,
+        changed: Signal,
+        queue: Callable[[Reply], None],
     ) -> None:
         self.journal = journal
         self.turn: Turn | None = None
-        self.background: Any = journal.state.status.get("background")
-        self.questions = Questions(journal, self.report_state)
+        self.questions = Questions(journal, changed, self.report_state)
         self._shared = shared
         self._calls = ClientCalls(shared, inbox, journal)
         self._queue = queue
@@ -41,10 +46,9 @@ class BackendServices:
     def is_announced(self) -> bool:
         return not self._shared.creating
 
-    def report_state(self, **ending: Any) -> None:
+    def report_state(self) -> None:
         """Log the state, if it has changed."""
-        if due := turns.state_report(self.journal.state, bool(self.turn), self.background, ending):
-            self.journal.add(due)
+        self.journal.add_all(turns.report(self.journal.state, bool(self.turn)))
 
     async def read(self, query: Callable[[Connection, int], T]) -> T:
         return await self._shared.store.reading(lambda conn: query(conn, self._shared.key))
@@ -68,13 +72,11 @@ class BackendServices:
                 attachment.peer.notify(method, params, self._shared.id)
 
     def set_background(self, items: list[Json]) -> None:
-        self.background = items
-        self.report_state()
+        self.journal.add_all(turns.report(self.journal.state, bool(self.turn), background=items))
 
-    def end_background(self) -> None:
-        endings.finish(self.journal, self.journal.state.background, "cancelled")
-        self.background = self.background and []
-        self.report_state()
+    def end_background(self, others: Iterable[Key] = ()) -> None:
+        journal, running = self.journal, bool(self.turn)
+        journal.add_all(turns.background_end(journal.state, journal.statuses, running, others))
 
     def start_turn(self, work: Reply) -> None:
         self._queue(work)

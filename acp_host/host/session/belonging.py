@@ -5,8 +5,8 @@ from hashlib import sha256
 from acp_host.codec import Json, dumps
 from acp_host.conversation import facts
 from acp_host.conversation.config import commands_update, config_update, with_values
+from acp_host.conversation.events import host_message
 from acp_host.conversation.state import State
-from acp_host.host.api import endings
 from acp_host.host.api.backend import Backend
 from acp_host.host.session.shared import SharedSession
 from acp_host.protocol import from_v1
@@ -42,7 +42,7 @@ def hand_to(journal: Journal, name: str, otherwise: Json) -> None:
     )
     if state.turns > state.in_turn:
         text = f"This session was held with {earlier}. {name} goes on from its history."
-        endings.tell(journal, text)
+        journal.add(host_message(text))
     if state.config_options:
         journal.add(config_update([]))
     if state.commands:

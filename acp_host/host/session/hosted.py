@@ -10,11 +10,12 @@ from typing import Final
 import anyio
 
 from acp_host.codec import Json
+from acp_host.conversation import commands
 from acp_host.conversation.state import State
 from acp_host.host.api import endings
 from acp_host.host.cluster.membership import Survey
 from acp_host.host.cluster.node import Node
-from acp_host.host.session import belonging, commands
+from acp_host.host.session import belonging, handlers
 from acp_host.host.session.inbox import Inbox
 from acp_host.host.session.remote_calls import RemoteCalls
 from acp_host.host.session.runner import Runner
@@ -89,38 +90,37 @@ class HostedSession(SharedSession):
             if self._is_orphaned:
                 await self._recover()
             if settings and belonging.would_adjust(self._node.backend, self.state, settings):
-                await self.submit("adjust", actor, {"settings": settings})
+                await self.submit(commands.Adjust(settings), actor)
 
     def answer(self, ask_id: str, result: Json, actor: str) -> None:
         async def submit() -> None:
             with suppress(StoreError, RpcError):  # then the turn has ended, and the ask with it
-                await self.submit("answer", actor, {"askId": ask_id, "result": result})
+                await self.submit(commands.Answer(ask_id, result), actor)
 
         self.tasks.spawn(submit())
 
     async def submit(
-        self, verb: str, actor: str, fields: Json, origin: Subscriber | None = None
+        self, command: commands.Command, actor: str, origin: Subscriber | None = None
     ) -> Json:
         """Have the owner run a command. What it added is committed when this returns."""
-        command = {"verb": verb, "actor": actor, **fields}
         turn = self.state.turns
         with self.in_use(), self._submitted_by(origin):
             while True:
                 try:
                     if (runner := await self.own()) is None:
-                        return await self.inbox.send(command)
+                        return await self.inbox.send(command.as_json(actor))
                 except StoreError as error:
                     if self._mending:  # the turn was this process's, and has already stopped
                         raise
                     await self.inbox.wait_to_retry(command, error, turn)
                     continue
                 try:
-                    result = await commands.run(runner, command, origin)
+                    result = await handlers.run(runner, command, actor, origin)
                     await runner.journal.flush()
                     return result
                 except ConflictError:  # it changed hands, and nothing was written
-                    if verb == "call":  # but the backend may have acted
-                        raise commands.call_interrupted() from None
+                    if isinstance(command, commands.Forward):  # but the backend may have acted
+                        raise handlers.call_interrupted() from None
 
     @contextmanager
     def _submitted_by(self, origin: Subscriber | None) -> Iterator[None]:
@@ -258,10 +258,10 @@ class HostedSession(SharedSession):
             if is_latest:
                 self._remote_calls.update(seen.client_calls)
         elif seen.epoch == runner.journal.tip.epoch and not self._retiring:
-            commands.take_from_inbox(runner, seen.commands)
+            handlers.take_from_inbox(runner, seen.commands)
             if not runner.journal.failure:
                 # Only now, as a client may have attached elsewhere since the last look.
-                runner.services.questions.dismiss_passed([self.presence, *self.others.values()])
+                runner.questions.dismiss_passed([self.presence, *self.others.values()])
             runner.attend()
         if seen.replies:  # their effects come first, even if this process has just written them
             await self.follow(seen.head)

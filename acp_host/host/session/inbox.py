@@ -6,14 +6,13 @@ from typing import Final
 import anyio
 
 from acp_host.codec import Json
+from acp_host.conversation.commands import Command
 from acp_host.host.cluster.node import Node
 from acp_host.host.session.shared import SharedSession
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.store import coordination
 from acp_host.store.errors import StoreError, UnknownSessionError
 
-# No client sends these again, and the owner's turn goes on while the database is away.
-_MUST_ARRIVE: Final = ("answer", "cancel", "withdraw")
 _RETRY_DELAY: Final = 0.25
 _LOST: Final = RpcError(INTERNAL_ERROR, "This host was cut off, so the outcome is unknown")
 
@@ -57,10 +56,10 @@ class Inbox:
         result: Json = reply["result"]
         return result
 
-    async def wait_to_retry(self, command: Json, error: StoreError, turn: int) -> None:
+    async def wait_to_retry(self, command: Command, error: StoreError, turn: int) -> None:
         """Raises the error, unless the command still has to reach the owner of that turn."""
         shared = self._shared
-        if command["verb"] not in _MUST_ARRIVE or isinstance(error, UnknownSessionError):
+        if not command.must_arrive or isinstance(error, UnknownSessionError):
             raise error
         await anyio.sleep(_RETRY_DELAY)
         if self._node.stopping or not shared.state.busy or shared.state.turns != turn:

@@ -1,66 +1,53 @@
-"""Permission requests and elicitations, on the owner's side. No answer never approves."""
+"""Where a backend waits for the answer to a permission request or an elicitation."""
 
 from collections.abc import Callable, Iterable
 
 from acp_host.codec import MAX_DEPTH, Json, dumps_within, loads
 from acp_host.conversation import asks, facts
+from acp_host.conversation.commands import Answer
+from acp_host.conversation.events import Draft
 from acp_host.store.coordination import Presence
 from acp_host.store.journal import Journal, new_id
 from acp_host.tasks import Signal
 
 
 class Questions:
-    def __init__(self, journal: Journal, report_state: Callable[[], None]) -> None:
-        self._report_state = report_state
+    def __init__(self, journal: Journal, changed: Signal, report_state: Callable[[], None]) -> None:
+        """Whoever else closes a question, or fails the journal, must notify `changed`."""
+        self.lasting: set[str] = set()  # those that stay open when a turn ends
         self._journal = journal
-        self._answers: dict[str, Json | None] = {}
-        self._lasting: set[str] = set()
-        self._answered = Signal()
+        self._changed = changed
+        self._report_state = report_state
+        self._results: dict[str, Json] = {}
 
     async def ask(self, method: str, params: Json, outlives_turn: bool) -> Json:
-        ask_id = new_id("ask")
+        journal, ask_id = self._journal, new_id("ask")
         params = loads(dumps_within(params, MAX_DEPTH + 10))
-        self._journal.add(facts.asked(askId=ask_id, method=method, params=params))
-        self._report_state()
-        self._answers[ask_id] = None
+        self._write([Draft(facts.asked(askId=ask_id, method=method, params=params))])
         if outlives_turn:
-            self._lasting.add(ask_id)
+            self.lasting.add(ask_id)
         try:
-            await self._answered.until(lambda: self._answers[ask_id] or self._journal.failure)
+            await self._changed.until(lambda: ask_id not in journal.state.asked or journal.failure)
         finally:
-            if not self._journal.failure:
-                self.answer(ask_id, asks.no_answer(method), None)
-            result = self._answers.pop(ask_id)
-            self._lasting.discard(ask_id)
+            result = self._results.pop(ask_id, None)
+            self.lasting.discard(ask_id)
+            if not journal.failure:
+                self._write(asks.dismissals(journal.state, [ask_id], None))
         # Nothing acts on a permission before the log says who gave it.
-        await self._journal.flush()
+        await journal.flush()
         return result or asks.no_answer(method)
 
-    def answer(self, ask_id: str, result: Json, actor: str | None, report: bool = True) -> None:
-        """The first answer wins."""
-        if ask_id in self._journal.state.asked:
-            self._journal.add(facts.answered(askId=ask_id, result=result), actor)
-            if ask_id in self._answers:
-                self._answers[ask_id] = result
-            self._answered.notify()
-            if report:
-                self._report_state()
-
-    def dismiss_all(self, actor: str | None) -> None:
-        for ask_id, ask in self._journal.state.asked.items():
-            self.answer(ask_id, asks.no_answer(ask["method"]), actor, report=False)
-
-    def end_turn(self) -> None:
-        for ask_id, ask in self._journal.state.asked.items():
-            if ask_id not in self._lasting:
-                self.answer(ask_id, asks.no_answer(ask["method"]), None, report=False)
+    def answer(self, command: Answer, actor: str) -> None:
+        if answered := asks.answering(self._journal.state, command, actor):
+            self._write(answered)
+            self._results[command.ask_id] = command.result
 
     def dismiss_passed(self, audiences: Iterable[Presence]) -> None:
-        """Give up on whatever every client has dismissed or cannot answer."""
         passed = [audience.passed for audience in audiences if audience.clients]
-        for ask_id, ask in self._journal.state.asked.items():
-            if passed and all(ask_id in ids for ids in passed):
-                self.answer(ask_id, asks.no_answer(ask["method"]), None)
+        self._write(asks.unanswerable(self._journal.state, passed))
 
-    def abort(self) -> None:
-        self._answered.notify()
+    def _write(self, drafts: list[Draft]) -> None:
+        if drafts:
+            self._journal.add_all(drafts)
+            self._report_state()
+            self._changed.notify()

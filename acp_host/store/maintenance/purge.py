@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, delete, func, insert, select
 
 from acp_host.store.database import Database
 from acp_host.store.errors import ConflictError
-from acp_host.store.maintenance.sweep import sweep
+from acp_host.store.maintenance.sweep import READER_PATIENCE, sweep
 from acp_host.store.maintenance.worker import Progress, Worker, unwatched
 from acp_host.store.tables import purges, sessions
 
@@ -55,7 +55,8 @@ def purge(
     actor: str,
     progress: Progress = unwatched,
     *,
-    rewrite: bool = False,
+    rewrite: bool | None = None,
+    patience: float = READER_PATIENCE,
 ) -> list[ConflictError]:
     """Erase sessions. Returns why any was kept: it is in use, or changed after it was chosen."""
     worker, kept = Worker(database), []
@@ -72,5 +73,5 @@ def purge(
         conn.execute(insert(purges), record | {"actor": actor, "purged_at": int(time() * 1000)})
 
     worker.each(chosen, remove)
-    sweep(worker, progress, rewrite=rewrite)
+    sweep(worker, progress, rewrite=rewrite, patience=patience)
     return kept

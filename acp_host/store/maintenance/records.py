@@ -110,18 +110,21 @@ def _number(record: Json, name: str) -> int:
 class Lines:
     """The objects in a JSON Lines file, one at a time. It knows which line it is on."""
 
-    def __init__(self, file: IO[str], progress: Progress = unwatched) -> None:
+    def __init__(
+        self, file: IO[str], progress: Progress = unwatched, limit: int = MAX_LINE
+    ) -> None:
+        self._limit = limit
         self._file = file
         self._progress = progress
         self.number = 0
 
     def next(self) -> Json | None:
         """The next object, or None at the end. Raises ValueError."""
-        while line := self._file.readline(MAX_LINE + 1):
+        while line := self._file.readline(self._limit + 1):
             self.number += 1
             self._progress(len(line))
-            if len(line) > MAX_LINE:
-                raise ValueError(f"a line may have at most {MAX_LINE:,} characters")
+            if len(line) > self._limit:
+                raise ValueError(f"a line may have at most {self._limit:,} characters")
             # Files that were joined together may each have begun with a byte order mark.
             if line := line.strip("\ufeff \t\r\n"):
                 try:

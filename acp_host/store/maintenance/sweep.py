@@ -28,10 +28,17 @@ _BY_SESSION: Final = (
 _POSTGRES_INDEX: Final = table("search", column("entity"))
 
 
-def sweep(worker: Worker, progress: Progress = unwatched, *, rewrite: bool = False) -> None:
+def sweep(
+    worker: Worker,
+    progress: Progress = unwatched,
+    *,
+    rewrite: bool | None = None,
+    patience: float = READER_PATIENCE,
+) -> None:
     """Erase what this worker has detached, and whatever a dead one left half done.
 
-    `rewrite` has a SQLite file written anew whatever its size.
+    `rewrite` says whether a SQLite file is written anew; by default a small one is. Another
+    program's open transaction is waited for, for `patience` seconds.
     """
     keys = _adopt(worker)
     if not keys and not rewrite:
@@ -56,7 +63,7 @@ def sweep(worker: Worker, progress: Progress = unwatched, *, rewrite: bool = Fal
     if remaining:
         worker.repeat(erase_some)
     if on_sqlite:
-        _scrub_sqlite(worker, rewrite)
+        _scrub_sqlite(worker, rewrite, patience)
     else:
         _scrub_postgres(worker)
     with worker.write() as conn:
@@ -101,7 +108,7 @@ def _unindex_sqlite(worker: Worker) -> None:
         worker.each(changes, lambda conn, change: worker.database.reindex(conn, [change]))
 
 
-def _scrub_sqlite(worker: Worker, rewrite: bool) -> None:
+def _scrub_sqlite(worker: Worker, rewrite: bool | None, patience: float) -> None:
     # Forgotten words stay in the index until all of its segments are merged into one.
     with worker.write() as conn:
         _merge_index(conn, -_PAGES_AT_ONCE)
@@ -109,11 +116,12 @@ def _scrub_sqlite(worker: Worker, rewrite: bool) -> None:
     database = worker.database
     with database.explained(), database.engine.connect() as conn:
         used = _pragma(conn, "page_count") - _pragma(conn, "freelist_count")
-        if rewrite or used * _pragma(conn, "page_size") <= _REWRITTEN_BYTES:
+        is_small = used * _pragma(conn, "page_size") <= _REWRITTEN_BYTES
+        if is_small if rewrite is None else rewrite:
             execute(conn, "VACUUM")
         else:
             worker.repeat(_return_pages)
-        _empty_wal(conn)
+        _empty_wal(conn, patience)
 
 
 def _merge_index(conn: Connection, pages: int) -> bool:
@@ -130,11 +138,11 @@ def _return_pages(conn: Connection) -> bool:
     return 0 < _pragma(conn, "freelist_count") < before
 
 
-def _empty_wal(conn: Connection) -> None:
+def _empty_wal(conn: Connection, patience: float) -> None:
     # Waiting for a reader inside the checkpoint would keep every writer waiting too.
     conn.detach()
     execute(conn, "PRAGMA busy_timeout = 100")
-    deadline = time.monotonic() + READER_PATIENCE
+    deadline = time.monotonic() + patience
     execute(conn, "PRAGMA wal_checkpoint(PASSIVE)").fetchall()
     while _pragma(conn, "wal_checkpoint(TRUNCATE)"):
         if time.monotonic() > deadline:

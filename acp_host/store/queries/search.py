@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from heapq import merge
 from itertools import groupby, islice, product
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from sqlalchemy import CTE, ColumnElement, Connection, Row, Select, func, literal_column, select
 
@@ -23,8 +23,16 @@ _SEARCHED: Final = entities.c.type.in_([*sorted(MESSAGE_TYPES), "tool_call", "te
 _FIRST_PAGE: Final = 64
 _LARGEST_PAGE: Final = 65536
 _ROWS_AT_ONCE: Final = 32
-_FEW_MATCHES: Final = (50, 5000)
-_RECENT_ROWS: Final = 2000
+
+
+class Probes(NamedTuple):
+    """How far PostgreSQL looks for a short way to the newest matches."""
+
+    few_matches: tuple[int, ...] = (50, 5000)  # a term with no more than these is rare
+    recent_rows: int = 2000
+
+
+_PROBES: Final = Probes()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +65,7 @@ def search(
     until: datetime | None = None,
     of_session: Sequence[Condition] = (),
     of_entity: Sequence[Condition] = (),
+    probes: Probes = _PROBES,
 ) -> list[Hit]:
     """Matches in the newest session first, and the latest first within a session.
 
@@ -76,7 +85,7 @@ def search(
     if until is not None:
         conditions.append(entities.c.at.between(UNKNOWN_TIME + 1, milliseconds(until) - 1))
 
-    parts = _candidates(database, conn, query)
+    parts = _candidates(database, conn, query, probes)
     chosen = None
     if session_id is not None or of_session:
         chosen = select(sessions.c.key).where(*visible, *of_session)
@@ -101,7 +110,9 @@ def milliseconds(moment: datetime) -> int:
     return round(moment.timestamp() * 1000)
 
 
-def _candidates(database: Database, conn: Connection, query: Query) -> list[Select[Any]]:
+def _candidates(
+    database: Database, conn: Connection, query: Query, probes: Probes
+) -> list[Select[Any]]:
     """Queries for the keys that may match. Each one's keys are older than those before it."""
     if not query.terms:  # the index has no symbols
         return [select(entities.c.key)]
@@ -109,13 +120,13 @@ def _candidates(database: Database, conn: Connection, query: Query) -> list[Sele
         return [database.matching(query.terms, query.prefixes)]
     # PostgreSQL's index has no order, so it reads every match of the first term. Begin with a
     # rare one or, failing that, with the latest rows, which often have matches enough.
-    for few, term in product(_FEW_MATCHES, query.terms):
+    for few, term in product(probes.few_matches, query.terms):
         matches = _gathered(database.matching([term], query.prefixes))
         if conn.scalar(select(matches).offset(few).limit(1)) is None:
             rare_first = sorted(query.terms, key=lambda other: other != term)
             return [database.matching(rare_first, query.prefixes)]
     latest = select(entities.c.key).order_by(entities.c.key.desc())
-    edge = conn.scalar(latest.offset(_RECENT_ROWS).limit(1)) or 0
+    edge = conn.scalar(latest.offset(probes.recent_rows).limit(1)) or 0
     every = database.matching(query.terms, query.prefixes)
     key = every.selected_columns.key
     return [every.where(key > edge), every.where(key <= edge)]
