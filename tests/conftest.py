@@ -25,6 +25,8 @@ BACKSTOP_SECONDS = 240
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "backstop(seconds): how long before a test counts as hung")
 
 

@@ -9,9 +9,10 @@ import pytest
 
 from acp_host import Backend, Store, UnknownSessionError
 from acp_host.conversation.state import SNAPSHOT_VERSION
+from acp_host.host.client.connection import MAX_IN_FLIGHT
 from acp_host.testing import connect
-from tests.audit import logs
 from tests.backends.agents import Puppet
+from tests.support import logs, updates
 from tests.support.client import text_block
 from tests.support.databases import sql
 from tests.support.updates import tool, user
@@ -53,8 +54,8 @@ async def test_one_append_of_options_and_a_mode_is_as_two(db):
     async with Store(db) as store:
         await store.append(
             session := await store.create("/"),
-            logs.update("config_option_update", configOptions=[mode | {"currentValue": "ask"}]),
-            logs.update("current_mode_update", currentModeId="code"),
+            updates.update("config_option_update", configOptions=[mode | {"currentValue": "ask"}]),
+            updates.update("current_mode_update", currentModeId="code"),
         )
         last = (await store.read(session))[-1]
     assert last.update["configOptions"] == [mode | {"currentValue": "code"}]
@@ -102,6 +103,37 @@ def test_a_cancel_waits_for_no_slow_request(connect, tmp_path, gate, version):
         "sent after it"
     ]
     assert b"sent before the cancel" in puppet.stored()
+
+
+def test_a_held_prompt_is_withdrawn_behind_a_slow_request(connect, tmp_path, gate, version):
+    puppet, slow, running = Puppet(connect, tmp_path), gate(), gate()
+    puppet.set(gates={"session/set_config_option": str(slow.path)})
+    client = puppet.host(version)
+    turn = client.start_prompt(session := client.new_session(), running.step)
+    running.wait_until_reached()
+    held = client.start_prompt(session, "never mind")
+    option = client.start_configure(session, "model", "large")
+    slow.wait_until_reached()
+    held.cancel()
+    assert held.was_dropped() and not option.done
+    slow.open()
+    running.open()
+    assert turn.stop_reason() == "end_turn" and len(puppet.heard("session/prompt")) == 1
+
+
+def test_cancels_and_answers_pass_a_connection_that_is_full(connect, tmp_path, gate):
+    puppet, slow = Puppet(connect, tmp_path), gate()
+    puppet.set(gates={"session/set_config_option": str(slow.path)})
+    client = puppet.host(1)
+    session = client.new_session()
+    turn = client.start_prompt(session, ("request", "_editor/ask", {}), ("until_cancelled",))
+    question = client.asked("_editor/ask")
+    stuck = [client.start_configure(session, "model", "large") for _ in range(MAX_IN_FLIGHT + 1)]
+    assert "in progress" in stuck[-1].error()["message"]
+    client.answer(question, {"heard": True})
+    client.wait_text("heard")
+    client.cancel(session)
+    assert turn.stop_reason() == "cancelled" and not stuck[0].done
 
 
 def test_a_snapshot_of_another_version_is_folded_again(spawn, db):

@@ -1,7 +1,7 @@
 """Forking and archiving sessions, and asking for their status."""
 
-from tests.audit.logs import events, found, problems
 from tests.support.databases import sql
+from tests.support.logs import events, found, problems
 from tests.support.waiting import eventually
 
 INVALID_PARAMS, NOT_FOUND = -32602, -32002

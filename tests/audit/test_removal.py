@@ -8,21 +8,11 @@ import subprocess
 import pytest
 
 from acp_host.store.errors import StoreError
-from acp_host.store.maintenance import sweep
 from acp_host.store.maintenance.purge import choose, purge
 from acp_host.store.opening import open_database
-from tests.audit.logs import (
-    chunk,
-    events,
-    found,
-    problems,
-    stored_bytes,
-    tool,
-    turn,
-    with_store,
-    write,
-)
 from tests.support.databases import connect, sql, tables
+from tests.support.logs import Log, events, found, problems, stored_bytes, with_store, write
+from tests.support.updates import chunk, tool, turn
 
 SECRET = "zq7classified"
 
@@ -31,11 +21,11 @@ def remaining(db):
     return [name for (name,) in sql(db, "SELECT session_id FROM acp_sessions ORDER BY 1")]
 
 
-def purged(db, *names):
+def purged(db, *names, **options):
     with open_database(db) as database:
         with database.read() as conn:
             chosen = choose(conn, session_ids=names)
-        return purge(database, chosen, "ann")
+        return purge(database, chosen, "ann", **options)
 
 
 def test_delete_hides_and_restore_brings_back(db, spawn, cli):
@@ -82,9 +72,7 @@ def test_purge_erases_a_large_session_and_returns_its_space_beside_a_live_host(
 
 
 @pytest.mark.parametrize("rewritten", [True, False], ids=["small file", "large file"])
-def test_no_word_stays_in_the_index_or_among_other_sessions_rows(sqlite_db, monkeypatch, rewritten):
-    if not rewritten:
-        monkeypatch.setattr(sweep, "_REWRITTEN_BYTES", 0)
+def test_no_word_stays_in_the_index_or_among_other_sessions_rows(sqlite_db, rewritten):
     rng = random.Random(1)
     names = [f"{letter}ecretword" for letter in "abcdef"]
 
@@ -98,7 +86,7 @@ def test_no_word_stays_in_the_index_or_among_other_sessions_rows(sqlite_db, monk
     with_store(sqlite_db, interleave)
     for name in names:
         before = stored_bytes(sqlite_db)
-        assert purged(sqlite_db, f"s{name[0]}") == []
+        assert purged(sqlite_db, f"s{name[0]}", rewrite=rewritten and None) == []
         after = stored_bytes(sqlite_db)
         # Only a rewrite reaches the unused corners of pages that other sessions share.
         assert after.count(name.encode()) <= (0 if rewritten else before.count(name.encode()) / 20)
@@ -121,12 +109,14 @@ def test_purge_leaves_no_row_but_its_record(db, spawn):
     assert in_use - bookkeeping - {"search_idx", "sqlite_stat1"} == {"purges"}
 
 
-def test_purge_asks_first_and_chooses_by_id_deletion_or_age(db, cli, monkeypatch):
-    with monkeypatch.context() as long_ago:
-        long_ago.setattr("acp_host.store.journal.time", lambda: 1e9)
-        for name in ("old", "old deleted", "old, just deleted"):
-            write(db, name, turn(name))
-        with_store(db, lambda store: store.delete("old deleted"))
+def test_purge_asks_first_and_chooses_by_id_deletion_or_age(db, cli):
+    for name in ("old", "old deleted", "old, just deleted"):
+        log = Log(name, at=10**12)
+        log.prompt(name)
+        log.end()
+        if name == "old deleted":
+            log.add("_host/deleted")
+        log.save(db)
     write(db, "new", turn("new"))
     with_store(db, lambda store: store.delete("old, just deleted"))
 
@@ -160,8 +150,7 @@ def test_a_session_in_use_or_changed_since_it_was_chosen_is_kept(db, database, s
     assert remaining(db) == [session]
 
 
-def test_a_purge_that_a_reader_holds_up_says_so_and_can_be_finished(sqlite_db, monkeypatch, cli):
-    monkeypatch.setattr(sweep, "READER_PATIENCE", 0)
+def test_a_purge_that_a_reader_holds_up_says_so_and_can_be_finished(sqlite_db, cli):
     write(sqlite_db, "s", turn(SECRET))
 
     def on_disk():
@@ -172,7 +161,7 @@ def test_a_purge_that_a_reader_holds_up_says_so_and_can_be_finished(sqlite_db, m
     with contextlib.closing(connect(sqlite_db)) as reader:
         reader.executescript("BEGIN; SELECT * FROM events")
         with pytest.raises(StoreError, match="purge --finish"):
-            purged(sqlite_db, "s")
+            purged(sqlite_db, "s", patience=0)
         assert on_disk()
         reader.rollback()
         cli("purge", "--finish", "--db", sqlite_db)

@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from acp_host import Store
-from acp_host.store.errors import UnknownSessionError
+from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.queries.filters import Filter, find_text
 from acp_host.store.queries.lookup import AmbiguousSessionError, resolve
-from acp_host.store.queries.search import search
-from acp_host.store.queries.search_words import Query
-from tests.audit.logs import chunk, found, problems, tool, turn, with_store, write
+from acp_host.store.queries.search import Probes, search
 from tests.support.databases import is_postgres, sql
+from tests.support.logs import found, problems, with_store, write
+from tests.support.updates import chunk, tool, turn
 
 ROWS_READ = "SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_xact_user_tables"
 
@@ -99,9 +99,9 @@ async def test_a_message_is_found_once_while_it_streams(db):
 
 
 @pytest.mark.anyio
-async def test_a_store_settles_the_messages_that_it_leaves_open(db, monkeypatch):
-    monkeypatch.setattr("acp_host.store.store._OPEN_JOURNALS", 2)
+async def test_a_store_settles_the_messages_that_it_leaves_open(db):
     async with Store(db) as store:
+        store.open_journals = 2
         sessions = [await store.create("/") for _ in range(5)]
         for text in ("hay", "stack"):
             await asyncio.gather(*(store.append(s, chunk(text, messageId="m")) for s in sessions))
@@ -170,21 +170,21 @@ def test_a_rare_word_costs_no_more_among_many_sessions(db, database):
     assert work() < alone + 500
 
 
-def test_a_common_word_is_searched_no_further_than_needed(db, database, monkeypatch):
-    monkeypatch.setattr("acp_host.store.queries.search._FEW_MATCHES", (50,))
-    monkeypatch.setattr("acp_host.store.queries.search._RECENT_ROWS", 50)
+def test_a_common_word_is_searched_no_further_than_needed(db, database):
     write(db, "s", [each for n in range(1000) for each in turn(f"common w{n % 200}")])
-    with database.read() as conn:
-        read = []
-        monkeypatch.setattr(Query, "snippet", lambda _, text: read.append(text) or (text, []))
-        hits = find_text(database, conn, "common", Filter(turns=range(2, 3)), limit=20)
-        assert ([hit.turn for hit in hits], read) == ([2], ["common w1"])
     if is_postgres(db):
         sql(db, "VACUUM ANALYZE")
         with database.read() as conn:
             before = conn.exec_driver_sql(ROWS_READ).scalar()
-            assert [hit.turn for hit in search(database, conn, "common", limit=2)] == [1000, 999]
+            hits = search(database, conn, "common", limit=2, probes=Probes((50,), 50))
+            assert [hit.turn for hit in hits] == [1000, 999]
             assert conn.exec_driver_sql(ROWS_READ).scalar() - before < 500
+    sql(db, "UPDATE entities SET body = 'fails whoever reads it' WHERE turn <> 2")
+    with database.read() as conn:
+        hits = find_text(database, conn, "common", Filter(turns=range(2, 3)), limit=20)
+        assert [hit.snippet for hit in hits] == ["common w1"]
+        with pytest.raises(StoreError):
+            search(database, conn, "common")
 
 
 def test_a_unique_prefix_names_a_session(db, database):

@@ -13,8 +13,8 @@ from acp_host.conversation.events import GENESIS, Event, Fact, extend_chain
 from acp_host.store.maintenance.importing import import_lines
 from acp_host.store.maintenance.records import FileError, Head, Lines, event_line
 from acp_host.store.opening import open_database
-from tests.audit.logs import (
-    chunk,
+from tests.support.databases import sql
+from tests.support.logs import (
     events,
     exported,
     found,
@@ -22,14 +22,12 @@ from tests.audit.logs import (
     problems,
     random_commits,
     transcript,
-    turn,
     unguard,
-    update,
     with_store,
     write,
 )
-from tests.support.databases import sql
 from tests.support.processes import ACP_HOST
+from tests.support.updates import chunk, turn, update
 from tests.support.waiting import eventually
 
 

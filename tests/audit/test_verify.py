@@ -6,19 +6,9 @@ import pytest
 
 from acp_host.store import tables
 from acp_host.store.maintenance.verify import verify
-from tests.audit.logs import (
-    chunk,
-    exported,
-    found,
-    problems,
-    random_commits,
-    tool,
-    transcript,
-    turn,
-    unguard,
-    write,
-)
 from tests.support.databases import is_postgres, sql
+from tests.support.logs import exported, found, problems, random_commits, transcript, unguard, write
+from tests.support.updates import chunk, tool, turn
 
 
 def three_turns(db, name="s"):

@@ -13,22 +13,19 @@ import pytest
 
 from acp_host.conversation.events import Fact
 from acp_host.store.sessions import load_tip
-from tests.audit.logs import (
-    chunk,
+from tests.support.client import emit, text_block
+from tests.support.databases import connect, is_postgres, postgres_program, sql
+from tests.support.logs import (
     events,
     exported,
     imported,
     problems,
     random_commits,
-    tool,
-    turn,
-    update,
     with_store,
     write,
 )
-from tests.support.client import emit, text_block
-from tests.support.databases import connect, is_postgres, postgres_program, sql
 from tests.support.needs import ROOT, require
+from tests.support.updates import chunk, tool, turn, update
 
 MANUAL = (ROOT / "docs" / "auditing.md").read_text()
 *QUERIES, GRANT = re.findall(r"```sql\n(.*?)```", MANUAL, re.DOTALL)

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tests.audit import logs
 from tests.backends.agents import Puppet
+from tests.support import logs
 from tests.support.databases import sql
 from tests.support.waiting import eventually
 

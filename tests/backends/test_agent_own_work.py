@@ -74,15 +74,12 @@ def test_a_greeting_is_no_turn(puppet):
 
 
 @pytest.mark.parametrize(("text", "begins"), [("Done", True), ("", False)])
-def test_text_long_after_a_turn_begins_one_unless_it_is_empty(monkeypatch, text, begins):
-    activity, (_, chunk) = (
-        own_work.Activity(),
-        emit("agent_message_chunk", content=text_block(text)),
-    )
-    monkeypatch.setattr(own_work, "monotonic", lambda: 100.0)
+def test_text_long_after_a_turn_begins_one_unless_it_is_empty(text, begins):
+    now, (_, chunk) = 100.0, emit("agent_message_chunk", content=text_block(text))
+    activity = own_work.Activity(clock=lambda: now)
     activity.end_turn(cleanly=True)
     assert not activity.begins_work(chunk)
-    monkeypatch.setattr(own_work, "monotonic", lambda: 101.0)
+    now += 1
     assert activity.begins_work(chunk) == begins
 
 

@@ -62,7 +62,7 @@ def test_a_failed_restore_is_rebuilt_from_the_log(puppet, restore, reason, versi
     client.prompt(session, "Who am I?")
     history = puppet.handed_over
     assert "User: I am Ada\n\nAssistant: heard: I am Ada" in history
-    assert "Tool call (completed): List\nOutput: 3 files" in history
+    assert "Tool (completed): List\nOutput: 3 files" in history
     assert history.count("</history>") == 1 and "Who am I?" not in history
     client.prompt(session, "And now?")
     assert puppet.handed_over is None

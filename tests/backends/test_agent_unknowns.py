@@ -302,3 +302,20 @@ def test_secrets_that_an_agent_repeats_or_asks_for_are_not_logged(puppet):
     )
     eventually(lambda: [fact for fact in relayed(puppet) if fact["method"] == "_auth/fetch"][1:])
     assert b"_mcp_status" in puppet.stored() and b"s3cret" not in puppet.stored()
+
+
+def test_extra_fields_pass_on_early_commands_and_unchanged_options(puppet):
+    commands = emit("available_commands_update", availableCommands=[], futureField=1)
+    puppet.set(before={"session/new": [commands]})
+    client = lenient(puppet.host(1))
+    session = client.new_session()
+    client.wait_update("available_commands_update", futureField=1)
+    options = [each for each in client.setup["configOptions"] if each["id"] == "model"]
+    client.prompt(session, emit("config_option_update", configOptions=options, futureField=2))
+    assert client.updates(kind="config_option_update")[-1]["futureField"] == 2
+
+
+def test_a_notification_whose_params_are_an_array_passes(puppet):
+    client = lenient(puppet.host(1))
+    client.prompt(client.new_session(), ("send", {"method": "_puppet/list", "params": [1, "two"]}))
+    assert client.asked("_puppet/list")["params"] == [1, "two"]

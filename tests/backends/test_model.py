@@ -11,6 +11,7 @@ import pytest
 
 from acp_host.backends.errors import SpecError
 from acp_host.backends.model import backend, from_spec, providers
+from acp_host.backends.model.resources import LOADER
 from tests.support.client import text_block
 from tests.support.model_provider import Reply
 from tests.support.model_wires import OUTPUT_TOKENS
@@ -228,9 +229,9 @@ def test_making_the_backend_imports_no_sdk():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"
 
 
-def test_the_host_answers_and_cancels_while_the_sdk_loads(hosted, provider, monkeypatch):
-    loaded, load = threading.Event(), backend._load
-    monkeypatch.setattr(backend, "_load", lambda: loaded.wait(PATIENCE) and load())
+def test_the_host_answers_and_cancels_while_the_sdk_loads(hosted, provider):
+    loaded = threading.Event()
+    LOADER.submit(loaded.wait, PATIENCE)  # it has one thread, so the SDK's import waits
     client = hosted(MODELS["chat"])
     session = client.new_session()
     turn = client.start_prompt(session, "Hi")

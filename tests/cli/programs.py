@@ -11,6 +11,7 @@ import threading
 
 import pyte
 
+from tests.support import forking
 from tests.support.processes import ACP_HOST
 from tests.support.waiting import PATIENCE, eventually
 
@@ -34,7 +35,7 @@ class Program:
 
     def _start(self, command):
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen(
+        self.process = forking.start(
             command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
         )
         self._in, self._out = self.process.stdin.fileno(), self.process.stdout.fileno()

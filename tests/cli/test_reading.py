@@ -16,8 +16,10 @@ from click.testing import CliRunner
 from acp_host import Store
 from acp_host.cli import main
 from acp_host.conversation.events import Fact
+from acp_host.store.sessions import load_tip
 from tests.support.needs import ROOT
 from tests.support.processes import ACP_HOST
+from tests.support.updates import message, state, user
 from tests.support.waiting import PATIENCE
 
 HOSTILE = "\x1b]0;x\x07\x9b2J\u202e[bold red]text"
@@ -31,23 +33,15 @@ def run(*args, status=0):
     return done
 
 
-def message(kind, id, text):
-    return {"sessionUpdate": kind, "messageId": id, "content": [{"type": "text", "text": text}]}
-
-
-def state(name, **fields):
-    return {"sessionUpdate": "state_update", "state": name, **fields}
-
-
 async def add_turn(store, session, actor, name, *updates, **ending):
-    await store.append(session, message("user_message", f"p-{name}", f"ask {name}"), actor=actor)
-    answer = message("agent_message", f"a-{name}", f"answer {name}")
+    await store.append(session, user(f"ask {name}", f"p-{name}"), actor=actor)
+    answer = message(f"answer {name}", f"a-{name}")
     await store.append(session, state("running"), *updates, answer)
     await store.append(session, state("idle", **{"stopReason": "end_turn", **ending}))
 
 
 async def add_facts(store, session, *facts):
-    journal = await store._reload(session)
+    journal = store.journal(await store.reading(lambda conn: load_tip(conn, session)))
     for actor, fact in facts:
         journal.add(fact, actor)
     await journal.flush()
@@ -62,9 +56,7 @@ def log(db, tmp_path):
             await store.create(tmp_path / "app", session_id="sess_alpha")
             await add_turn(store, "sess_alpha", "ann", "one")
             await asyncio.sleep(0.002)  # times are kept in milliseconds
-            await store.append(
-                "sess_alpha", message("user_message", "p-two", "ask two"), actor="bob"
-            )
+            await store.append("sess_alpha", user("ask two", "p-two"), actor="bob")
             await store.append("sess_alpha", state("running"))
             ask = {"askId": "q", "method": "session/request_permission"}
             ask["params"] = {"title": "Deploy?", "options": OPTIONS}
@@ -210,7 +202,7 @@ def test_stored_text_stays_text(sqlite_db, start):
             session = await store.create(f"/{HOSTILE}", session_id=f"s{HOSTILE}")
             call = {"sessionUpdate": "tool_call_update", "toolCallId": HOSTILE, "title": HOSTILE}
             title = {"sessionUpdate": "session_info_update", "title": HOSTILE}
-            forged = message("agent_message", "m", "fine\n└ Allowed by ann")
+            forged = message("fine\n└ Allowed by ann", "m")
             await add_turn(store, session, HOSTILE, HOSTILE, call, title, forged)
 
     asyncio.run(write())
@@ -259,7 +251,7 @@ def write_messages(db, count):
             await store.create("/", session_id=f"long{count}")
             for first in range(0, count, 1000):
                 batch = range(first, first + 1000)
-                updates = (message("agent_message", f"m{n}", f"number {n} " * 20) for n in batch)
+                updates = (message(f"number {n} " * 20, f"m{n}") for n in batch)
                 await store.append(f"long{count}", *updates)
 
     asyncio.run(write())

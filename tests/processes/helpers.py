@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import time
+from pathlib import Path
 
 from acp_host.conversation.events import Fact
 from tests.support.client import counted
@@ -43,13 +44,21 @@ def writes_locked(db):
 
 
 @contextlib.contextmanager
-def paused_between_commits(client, db):
+def paused_between_commits(pid, db):
     """A process that halts inside a commit keeps SQLite's one write lock."""
     with contextlib.ExitStack() as stack:
         with contextlib.nullcontext() if is_postgres(db) else writes_locked(db):
-            pid = stack.enter_context(paused(client.wire.process.pid))
-            os.waitid(os.P_PID, pid, os.WSTOPPED)
+            stack.enter_context(paused(pid))
+            wait_until_stopped(pid)
         yield
+
+
+def wait_until_stopped(pid):
+    def states():
+        threads = Path(f"/proc/{pid}/task").glob("*/stat")
+        return {thread.read_text().rpartition(")")[2].split()[0] for thread in threads}
+
+    eventually(lambda: states() == {"T"}, "the process to stop")
 
 
 def let_pass(seconds):

@@ -10,7 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes.helpers import host_pid, is_unbroken_count, paused, quit_editor
+from tests.processes.helpers import (
+    host_pid,
+    is_unbroken_count,
+    paused_between_commits,
+    quit_editor,
+)
 from tests.support.client import initialize_params, text_block
 from tests.support.databases import sql
 from tests.support.processes import ACP_HOST
@@ -174,7 +179,7 @@ def test_a_killed_host_is_reported_and_replaced(editor, gate):
 
 def test_a_frozen_host_is_passed_over(editor, cli, sqlite_db, status):
     frozen = host_pid(editor())
-    with paused(frozen):
+    with paused_between_commits(frozen, sqlite_db):
         assert host_pid(editor()) != frozen
         assert [host["answering"] for host in status()["hosts"]] == [False, True]
         assert f"process {frozen}" in cli("stop", "--db", sqlite_db, status=1).stderr

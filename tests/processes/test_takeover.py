@@ -74,7 +74,7 @@ def test_a_paused_owner_cannot_append_after_a_takeover(sharing, db, gate, tmp_pa
     tool = ("tool", "Late", ("record", str(effects), "ran"))
     turn = owner.start_prompt(session, ("count_until", str(end.path)), tool)
     other.wait_text("9 ")
-    with paused_between_commits(owner, db):
+    with paused_between_commits(owner.wire.process.pid, db):
         assert other.start_prompt(session, "mine now").stop_reason() == "end_turn"
         end.open()
     assert turn.stop_reason() == "error"
@@ -92,7 +92,7 @@ def test_a_prompt_whose_sender_is_paused_does_not_jam_the_queue(sharing, db, gat
     held.wait_until_reached()
     first = sender.start_prompt(session, "first")
     wait_until_held(db, 1)
-    with paused_between_commits(sender, db):
+    with paused_between_commits(sender.wire.process.pid, db):
         second = owner.start_prompt(session, "second")
         held.open()
         assert second.text() == "heard: firstheard: second"
@@ -143,8 +143,8 @@ def test_hosts_that_slept_together_keep_their_turns(sharing, sqlite_db, gate):
     held = gate()
     turn = owner.start_prompt(session, held.step)
     other.wait_update("state_update", state="running")
-    with paused_between_commits(owner, sqlite_db):
-        with paused_between_commits(other, sqlite_db):
+    with paused_between_commits(owner.wire.process.pid, sqlite_db):
+        with paused_between_commits(other.wire.process.pid, sqlite_db):
             let_pass(LEASE * 1.5)
         other.request("session/status", {"sessionId": session})
     held.open()

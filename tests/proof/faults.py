@@ -72,11 +72,11 @@ class Tally:
 class Trial:
     """One database, and the hosts on it."""
 
-    def __init__(self, db, folder, seed):
+    def __init__(self, db, folder, seed, hasty):
         self.db, self.folder, self.tally = db, folder, Tally()
         self.random = random.Random(seed)
         self.token = make_token(db, "ada", "admin")
-        self.kinds = itertools.cycle(self.random.sample(KINDS, len(KINDS)))
+        self.kinds = itertools.cycle(["hasty"] if hasty else self.random.sample(KINDS, len(KINDS)))
         self.hosts = []
 
     @property
@@ -203,17 +203,17 @@ class Bout:
         audit.check_tools(self.effects, records, self.tally)
 
 
-def run_trial(server, number, kills, seed):
+def run_trial(server, number, kills, seed, hasty):
     """In a worker's process. `server` is the URL of PostgreSQL, if that is to be used."""
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
         db = f"{folder}/sessions.db"
         if server:
             sql(server, f"CREATE DATABASE trial_{number}")
             db = server.replace("/postgres?", f"/trial_{number}?")
-        return Trial(db, Path(folder), f"{seed}/{number}").run(kills)
+        return Trial(db, Path(folder), f"{seed}/{number}", hasty).run(kills)
 
 
-def run(kills, database, seed, workers):
+def run(kills, database, seed, workers, hasty):
     trials = max(math.ceil(kills / KILLS_PER_DATABASE), min(kills, workers))
     shares = [len(range(number, kills, trials)) for number in range(trials)]
     total = Counter()
@@ -222,7 +222,7 @@ def run(kills, database, seed, workers):
         stack.enter_context(private_home())
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
         stack.callback(pool.shutdown, cancel_futures=True)
-        jobs = [pool.submit(run_trial, server, *share, seed) for share in enumerate(shares)]
+        jobs = [pool.submit(run_trial, server, *share, seed, hasty) for share in enumerate(shares)]
         for job in as_completed(jobs):
             total += job.result().counts
             print(*job.result().examples, f"{total['kills']} of {kills}", sep="\n", file=sys.stderr)
@@ -235,6 +235,7 @@ def main():
     parser.add_argument("--database", choices=["sqlite", "postgres"], default="sqlite")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--workers", type=int, default=2, help="databases in use at once")
+    parser.add_argument("--hasty", action="store_true", help="hosts that send before they commit")
     options = parser.parse_args()
     if min(options.kills, options.workers) < 1:
         parser.error("--kills and --workers must be at least 1")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import random
 import signal
@@ -14,29 +13,15 @@ from pathlib import Path
 
 from websockets.exceptions import ConnectionClosed
 
-from acp_host.cli import main
+from tests.support import forking
 from tests.support.client import Client
 from tests.support.needs import ROOT
-from tests.support.processes import ACP_HOST, SCRIPTED, Offspring
+from tests.support.processes import ACP_HOST, SCRIPTED, Offspring, stdio_command
 from tests.support.servers import WebSocketWire
 from tests.support.waiting import PATIENCE
 from tests.support.wires import ProcessWire, SocketWire
 
 KINDS = ("in-process", "background", "served")
-
-# Imports are most of a start, so the command is run in forks of a process that has done them.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        __name__,
-        "acp_host.host.host",
-        "acp_host.store.postgres",
-        "acp_host.store.sqlite",
-        "acp_host.transports.server",
-        "tests.support.backends",
-        "psycopg",
-    ]
-)
 
 
 @contextlib.contextmanager
@@ -80,7 +65,7 @@ class Victim:
 
     def __init__(self, kind, db, folder, token, version):
         self.kind = kind
-        self._fork = None
+        self._process = None
         options = ["--db", db, "--backend", SCRIPTED]
         if kind == "background":
             # A log of its own makes it a host of its own.
@@ -90,13 +75,14 @@ class Victim:
             self._pid = host_pid_of(self.clients[0])
         elif kind == "served":
             listen = ["--listen", "127.0.0.1:0", "--root", str(folder), "--no-viewer"]
-            self._output = self._start(["serve", *options, *listen], folder)
+            self._output = self._start([*ACP_HOST, "serve", *options, *listen], folder)
             while not (line := self._output.receive()).startswith(b"Listening on"):
                 pass
             url = line.split()[-1].decode()
             self.clients = [Witness(WebSocketWire(url, token), folder, v) for v in (1, 2)]
         else:
-            wire = self._start(["stdio", "--in-process", *options], folder)
+            hasty = [sys.executable, "-m", "tests.support.stores", db]
+            wire = self._start(hasty if kind == "hasty" else stdio_command(db), folder)
             self.clients = [Witness(wire, folder, version)]
 
     def kill(self):
@@ -107,16 +93,14 @@ class Victim:
             client.close()
         if self.kind == "served":
             self._output.close()
-        if self._fork:
-            self._fork.join(PATIENCE)
-            self._fork.close()
+        if self._process:
+            self._process.wait(PATIENCE)
 
-    def _start(self, arguments, folder):
+    def _start(self, command, folder):
         near, far = socket.socketpair()
-        with far:
-            self._fork = _FORKS.Process(target=_run, args=[arguments, far, folder], daemon=True)
-            self._fork.start()
-        self._pid = self._fork.pid
+        with far, open(folder / "forks.log", "ab") as log:
+            self._process = forking.start(command, stdin=far, stdout=far, stderr=log)
+        self._pid = self._process.pid
         return SocketWire(near)
 
 
@@ -128,11 +112,3 @@ def host_pid_of(client):
     lines, client.lines = client.lines, []
     (said,) = (json.loads(line) for line in lines if b'"agent_message_chunk"' in line)
     return int(said["params"]["update"]["content"]["text"])
-
-
-def _run(arguments, link, folder):
-    os.dup2(link.fileno(), 0)
-    os.dup2(link.fileno(), 1)
-    with open(folder / "forks.log", "ab") as log:
-        os.dup2(log.fileno(), sys.stderr.fileno())
-    main(arguments)

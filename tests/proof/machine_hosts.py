@@ -72,6 +72,8 @@ class Node:
 
     def __init__(self, db, make_backend):
         self.host = Host(make_backend(self), db)
+        # So that a few frames put a stalled client behind, and a host soon gives up on it.
+        self.host.outbox_bytes, self.host.parting = 2000, 0.3
         self.crashed = False
         self.doomed = False  # it has been stopped, or is set to crash
         self._fuse = None
@@ -115,9 +117,7 @@ class Node:
             self.crashed = True
             for wire in self._wires:
                 wire.close()
-            locks = self.host.store.database._locks
-            while locks:
-                locks.popitem()[1].close()
+            self.host.store.database.drop_locks()
         self.stop()  # only to free its threads
 
     def finish(self):

@@ -1,6 +1,5 @@
-"""The fault runner, briefly: on the product, and on a copy that breaks its promise."""
+"""The fault runner, briefly: on the product, and on a host that breaks its promise."""
 
-import shutil
 import subprocess
 import sys
 
@@ -11,9 +10,9 @@ from tests.support.databases import postgres_program
 from tests.support.needs import ROOT
 
 
-def run(kills, *options, cwd=ROOT):
+def run(kills, *options):
     command = [sys.executable, "-m", "tests.proof.faults", "--kills", str(kills), "--seed", "1"]
-    done = subprocess.run([*command, *options], cwd=cwd, capture_output=True, text=True)
+    done = subprocess.run([*command, *options], cwd=ROOT, capture_output=True, text=True)
     print(done.stdout, done.stderr)
     lines = (line.replace(",", "").split(": ") for line in done.stdout.splitlines())
     return done.returncode, {name: int(value) for name, value in lines if value.isdigit()}
@@ -29,18 +28,6 @@ def test_kills_at_random_moments_cost_nothing(database):
     assert counts["updates delivered"] > 1000 and counts["tools run"] and counts["turns cut short"]
 
 
-def test_it_notices_a_host_that_sends_before_it_commits(tmp_path):
-    for name in ("acp_host", "migrations", "tests"):
-        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("node_modules"))
-    (tmp_path / "tests/node/node_modules").symlink_to(ROOT / "tests/node/node_modules")
-    writer = tmp_path / "acp_host/store/writer.py"
-    commit = "        failures = await "
-    early = (
-        "        for batch, journal in batches.items():\n"
-        "            batch.entries and journal.tip.key and journal.on_commit(batch.entries)\n"
-        "        await asyncio.sleep(0.05)\n"
-    )
-    assert writer.read_text().count(commit) == 1
-    writer.write_text(writer.read_text().replace(commit, early + commit))
-    status, counts = run(6, "--workers", "1", cwd=tmp_path)
+def test_it_notices_a_host_that_sends_before_it_commits():
+    status, counts = run(6, "--workers", "1", "--hasty")
     assert status == 1 and counts["delivered updates lost"]

@@ -5,27 +5,19 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.audit.logs import (
-    chunk,
-    exported,
-    found,
-    imported,
-    problems,
-    stored_bytes,
-    turn,
-    write,
-)
 from tests.processes.helpers import wait_until_held, writes_locked
+from tests.support import processes
 from tests.support.databases import is_postgres, sql, tables
+from tests.support.logs import exported, found, imported, problems, stored_bytes, write
 from tests.support.needs import require
 from tests.support.processes import ACP_HOST, stdio_command
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.updates import chunk, turn
+from tests.support.waiting import eventually
 from tests.support.wires import ProcessWire
 
 FAULTY = [sys.executable, "-m", "tests.proof.faults_command"]
@@ -35,14 +27,8 @@ YEAR = 365 * 24 * 3600
 
 def run(program, *args, **variables):
     """It may fail, but only with an explanation."""
-    done = subprocess.run(
-        [*program, *map(str, args)],
-        input="",
-        env=os.environ | {name: str(value) for name, value in variables.items()},
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
+    env = {name: str(value) for name, value in variables.items()}
+    done = processes.run([*program, *args], env=env)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 

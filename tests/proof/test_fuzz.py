@@ -5,10 +5,10 @@ import pytest
 from acp_host.codec import dumps
 from acp_host.conversation.events import GENESIS, Event, extend_chain
 from acp_host.store.maintenance import records
-from tests.audit import logs
 from tests.proof.fuzz import seeded_inputs
 from tests.proof.fuzz_inputs import nested
 from tests.proof.fuzz_targets import CREATED, Targets
+from tests.support import logs, updates
 
 
 @pytest.mark.parametrize("name", ["framing", "requests", "dialects", "differences", "cursors"])
@@ -28,17 +28,17 @@ def test_whatever_is_accepted_can_be_read_everywhere(name, db, tmp_path):
 @pytest.mark.parametrize(
     ("at", "update", "cause"),
     [
-        (-1, logs.update("_custom"), "before 1970"),
-        (253_402_300_799_999, logs.update("_custom"), "too far in the future"),
-        (0, logs.update("_custom", value=nested(251)), "nested"),
-        (0, logs.update("_host/settings", backend={}), "backend"),
-        (0, logs.update("_host/settings", chosen=[]), "chosen"),
-        (0, logs.update("_host/settings", additionalDirectories=[1]), "additionalDirectories"),
-        (0, logs.update("_host/settings", systemPrompt="hi"), "systemPrompt"),
-        (0, logs.update("_host/prompt_inserted", promptId="a", key="k" * 256), "key"),
-        (0, logs.update("_host/prompt_dropped", promptId="a"), "reason"),
-        (0, logs.update("_host/note", noteId="a"), "value"),
-        (0, logs.update("_host/child", sessionId="a", update=CREATED), "subagent"),
+        (-1, updates.update("_custom"), "before 1970"),
+        (253_402_300_799_999, updates.update("_custom"), "too far in the future"),
+        (0, updates.update("_custom", value=nested(251)), "nested"),
+        (0, updates.update("_host/settings", backend={}), "backend"),
+        (0, updates.update("_host/settings", chosen=[]), "chosen"),
+        (0, updates.update("_host/settings", additionalDirectories=[1]), "additionalDirectories"),
+        (0, updates.update("_host/settings", systemPrompt="hi"), "systemPrompt"),
+        (0, updates.update("_host/prompt_inserted", promptId="a", key="k" * 256), "key"),
+        (0, updates.update("_host/prompt_dropped", promptId="a"), "reason"),
+        (0, updates.update("_host/note", noteId="a"), "value"),
+        (0, updates.update("_host/child", sessionId="a", update=CREATED), "subagent"),
     ],
 )
 def test_import_refuses_what_no_host_writes(sqlite_db, at, update, cause):

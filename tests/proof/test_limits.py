@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from acp_host.codec import dumps, holds_more_values
-from acp_host.host.session.commands import MAX_HELD, MAX_HELD_BYTES
+from acp_host.conversation.queue import MAX_HELD, MAX_HELD_BYTES
 from acp_host.protocol.jsonrpc import MAX_FRAME_BYTES, MAX_FRAME_VALUES
 from acp_host.store import terms
 from acp_host.store.maintenance import records
-from tests.audit import logs
 from tests.proof.fuzz_inputs import ODD
+from tests.support import logs, updates
 from tests.support.client import counted, emit, text_block
 from tests.support.databases import sql
 
@@ -156,11 +156,10 @@ def test_a_field_is_taken_at_its_limit_and_refused_past_it(spawn, sqlite_db, met
     assert field in error["message"] and str(limit) in error["message"]
 
 
-def test_import_stops_reading_at_the_longest_line(monkeypatch):
-    monkeypatch.setattr(records, "MAX_LINE", 1000)
+def test_import_stops_reading_at_the_longest_line():
     file = io.StringIO("[" * 5000)
     with pytest.raises(ValueError, match="at most 1,000 characters"):
-        records.Lines(file).next()
+        records.Lines(file, limit=1000).next()
     assert file.tell() == 1001
 
 
@@ -168,8 +167,8 @@ def test_import_stops_reading_at_the_longest_line(monkeypatch):
 def test_33000_messages_open_in_flat_memory_while_another_session_streams(
     shared_host, sqlite_db, version, gate
 ):
-    messages = [logs.chunk(f"{n:<2000}", messageId=f"m{n}") for n in range(33_000)]
-    logs.write(sqlite_db, "long", logs.turn("Go", *messages))
+    messages = [updates.chunk(f"{n:<2000}", messageId=f"m{n}") for n in range(33_000)]
+    logs.write(sqlite_db, "long", updates.turn("Go", *messages))
     host = shared_host(sqlite_db)
     reader, other, stop = host.join(version), host.join(version), gate()
     session = other.new_session()
@@ -205,7 +204,7 @@ def test_a_hosts_file_stays_small_and_a_purge_returns_the_space(spawn, cli, sqli
     after_chunks = size()
     assert after_chunks - empty <= 50 * 100_000
     lines = [f"{number:04} compiled\n" for number in range(1000)]
-    resent = [("emit", logs.tool("t", rawOutput="".join(lines[:n]))) for n in range(1, 1001)]
+    resent = [("emit", updates.tool("t", rawOutput="".join(lines[:n]))) for n in range(1, 1001)]
     # The prompt holds every version too, so only the updates are measured.
     client.prompt(session, *resent)
     query = "SELECT sum(length(body)) FROM events WHERE kind = 'tool_call_update'"

@@ -317,7 +317,7 @@ class Hosts(RuleBasedStateMachine):
 
     def commands_under_way(self, node):
         """A cancel has no response to wait for."""
-        return any(connection._calls for connection in list(node.host.connections))
+        return any(connection.is_busy for connection in list(node.host.connections))
 
     def check_session(self, record, records):
         model, session = self.model, record.session
@@ -359,12 +359,7 @@ def new_database(request, tmp_path):
 
 
 @pytest.mark.backstop(240 + 30 * EXAMPLES)
-def test_every_promise_holds_whatever_clients_and_hosts_do(
-    new_database, tmp_path, monkeypatch, caplog
-):
-    # So that a few frames put a stalled client behind, and a host soon gives up on it at the end.
-    monkeypatch.setattr("acp_host.host.api.peer.OUTBOX_BYTES", 2000)
-    monkeypatch.setattr("acp_host.host.host._PARTING", 0.3)
+def test_every_promise_holds_whatever_clients_and_hosts_do(new_database, tmp_path, caplog):
     tally = Counter()
     run_state_machine_as_test(
         seed(SEED)(lambda: Hosts(new_database, tmp_path, tally)),

@@ -1,16 +1,16 @@
 """Races that are too narrow to leave to chance, each held open at the await where it happens."""
 
 import asyncio
-import threading
 
 import pytest
 
 from acp_host import Host, RpcError
-from acp_host.store import sessions
+from acp_host.store.append import Tip
+from acp_host.store.coordination import Observation
 from acp_host.store.errors import StoreError
 from acp_host.testing import connect
 from tests.support.databases import sql
-from tests.support.waiting import PATIENCE
+from tests.support.stores import PausingStore
 
 pytestmark = pytest.mark.anyio
 
@@ -20,21 +20,12 @@ async def endless(turn):
     await asyncio.Event().wait()
 
 
-class Pause:
-    """Holds the next call of an async method, once it has done its work."""
+def is_survey(result):
+    return isinstance(result, dict) and any(isinstance(v, Observation) for v in result.values())
 
-    def __init__(self, target, name):
-        self.reached, self.over = asyncio.Event(), asyncio.Event()
-        original = getattr(target, name)
 
-        async def paused(*arguments):
-            setattr(target, name, original)
-            result = await original(*arguments)
-            self.reached.set()
-            await self.over.wait()
-            return result
-
-        setattr(target, name, paused)
+def is_claim(result):
+    return isinstance(result, tuple) and isinstance(result[0], Tip)
 
 
 def start_prompt(client, session, **extra):
@@ -48,20 +39,15 @@ def kinds(db):
     return [kind for (kind,) in sql(db, "SELECT kind FROM acp_events ORDER BY seq")]
 
 
-async def test_a_prompt_that_a_delete_overtakes_does_not_run(db, monkeypatch):
-    async with Host(endless, db) as host, connect(host) as one, connect(host) as other:
+async def test_a_prompt_that_a_delete_overtakes_does_not_run(db):
+    store = PausingStore(db)
+    async with Host(endless, store) as host, connect(host) as one, connect(host) as other:
         session = await one.new_session()
-        reached, over = threading.Event(), threading.Event()
-
-        def slow_key_lookup(*_):
-            reached.set()
-            over.wait(PATIENCE)
-
-        monkeypatch.setattr(sessions, "prompt_with_key", slow_key_lookup)
+        key_lookup = store.pause_at(lambda found: found is None, only_reads=True)
         prompting = start_prompt(one, session, idempotencyKey="key")
-        assert await asyncio.to_thread(reached.wait, PATIENCE)
+        await key_lookup.reached.wait()
         await other.request("session/delete", sessionId=session)
-        over.set()
+        key_lookup.over.set()
         with pytest.raises(RpcError):
             await prompting
     assert kinds(db)[-1] == "_host/deleted"
@@ -70,8 +56,8 @@ async def test_a_prompt_that_a_delete_overtakes_does_not_run(db, monkeypatch):
 async def test_a_fork_that_a_delete_overtakes_is_refused(db):
     async with Host(endless, db) as host, connect(host) as one, connect(host) as other:
         session = await one.new_session()
-        async with Host(endless, db) as second, connect(second) as forker:
-            look = Pause(second.cluster, "survey")
+        async with Host(endless, PausingStore(db)) as second, connect(second) as forker:
+            look = second.store.pause_at(is_survey)
             fork = asyncio.create_task(forker.request("session/fork", sessionId=session, cwd="/"))
             await look.reached.wait()
             await other.request("session/delete", sessionId=session)
@@ -83,9 +69,9 @@ async def test_a_fork_that_a_delete_overtakes_is_refused(db):
 async def test_a_session_that_is_claimed_as_the_host_stops_is_given_up(db):
     async with connect(endless, db=db, cwd="/") as client:
         session = await client.new_session()
-    async with Host(endless, db) as host, connect(host, cwd="/") as client:
+    async with Host(endless, PausingStore(db)) as host, connect(host, cwd="/") as client:
         await client.resume(session)
-        claim = Pause(host.cluster, "claim")
+        claim = host.store.pause_at(is_claim)
         prompting = start_prompt(client, session)
         await claim.reached.wait()
         stopping = asyncio.create_task(host.stop())
@@ -100,13 +86,13 @@ async def test_a_session_that_is_claimed_as_the_host_stops_is_given_up(db):
 
 
 async def test_a_session_stays_in_memory_while_it_is_taken_over(db):
-    async with Host(endless, db) as second:
+    async with Host(endless, PausingStore(db)) as second:
         async with connect(second, cwd="/") as watcher:
             async with Host(endless, db) as first, connect(first, cwd="/") as client:
                 session = await client.new_session()
                 await start_prompt(client, session)
                 await watcher.resume(session)
-                live, claim = second.sessions[session], Pause(second.cluster, "claim")
+                live, claim = second.sessions[session], second.store.pause_at(is_claim)
                 start_prompt(client, session).add_done_callback(lambda task: task.cancelled())
                 await live.changed.until(lambda: live.state.held)
             await claim.reached.wait()
@@ -138,13 +124,10 @@ async def test_a_retry_that_a_close_calls_cancelled_is_withdrawn(db):
         assert not live.state.held
 
 
-async def test_a_close_that_fails_does_not_call_a_held_prompt_cancelled(db, monkeypatch):
-    async def refuse():
-        raise StoreError("The disk is full")
-
-    async with Host(endless, db) as host, connect(host) as client:
+async def test_a_close_that_fails_does_not_call_a_held_prompt_cancelled(db):
+    async with Host(endless, PausingStore(db)) as host, connect(host) as client:
         live, held = await hold_a_prompt(host, client)
-        monkeypatch.setattr(live, "others_present", refuse)
+        host.store.failure = StoreError("The disk is full")
         with pytest.raises(RpcError, match="full"):
             await client.request("session/close", sessionId=live.id)
         assert live.state.held

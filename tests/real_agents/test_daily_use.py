@@ -68,7 +68,7 @@ def test_a_thread_is_handed_to_another_agent_and_back(editor, sandbox):
     assert codex.list_sessions() == []
     codex.load(session)
     codex.do(session, "second")
-    assert "/responses" in sandbox.last_request["path"] and "(exit 3)" in heard(sandbox)
+    assert "/responses" in sandbox.last_request["path"] and "Exit code: 3" in heard(sandbox)
     claude.do(session, "third")
     assert ["tool", "second okapi"] in [
         [role, "second okapi" if "second okapi" in text else ""]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.audit import logs
 from tests.real_agents.model import TITLE
 from tests.real_agents.sandbox import NAMES
+from tests.support import logs
 from tests.support.databases import sql
 from tests.support.waiting import eventually
 

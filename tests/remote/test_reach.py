@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from acp_host import Backend, Caller, Capabilities
-from acp_host.host.session.commands import MAX_HELD
+from acp_host.conversation.queue import MAX_HELD
 from tests.support.processes import stdio_command
 
 TOOLS = [

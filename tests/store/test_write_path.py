@@ -1,7 +1,6 @@
 """The write path's shortcuts, and how it ends."""
 
 import asyncio
-import sys
 import threading
 
 import pytest
@@ -22,8 +21,7 @@ _AWKWARD = [
 ]
 
 
-async def test_rows_written_in_bulk_are_those_written_one_by_one(db, monkeypatch):
-    monkeypatch.setattr("acp_host.store.journal.time", lambda: 1e9)
+async def test_rows_written_in_bulk_are_those_written_one_by_one(db):
     updates = []
     for odd in _AWKWARD:
         updates += [user(odd, odd), tool(odd, odd + "\0", status=odd, rawInput=2**64 - 1)]
@@ -31,16 +29,17 @@ async def test_rows_written_in_bulk_are_those_written_one_by_one(db, monkeypatch
         updates += [chunk(odd + "\0", odd, "agent_thought_chunk")]
 
     stored = []
-    for worth_bulk in (1, sys.maxsize):
-        monkeypatch.setattr("acp_host.store.statement._WORTH_BULK", worth_bulk)
+    for commits in ([updates], [[update] for update in updates]):
         async with Store(db) as store:
             session_id = await store.create("/w")
-            await store.append(session_id, *updates, actor="null")
+            for some in commits:
+                await store.append(session_id, *some, actor="null")
             assert [event.update for event in await store.read(session_id, after=1)] == updates
         of_session = "key >> 32 = (SELECT max(key) FROM sessions) ORDER BY key"
-        events = sql(db, f"SELECT * FROM events WHERE {of_session}")
-        entities = sql(db, f"SELECT * FROM entities WHERE {of_session}")
-        stored.append([row[1:] for row in events] + [row[2:] for row in entities])
+        columns = "text, turn, kind, message_id, actor, body"
+        events = sql(db, f"SELECT ref, {columns} FROM events WHERE {of_session}")
+        entities = sql(db, f"SELECT id, type, status, text, body FROM entities WHERE {of_session}")
+        stored.append(events + entities)
     assert stored[0] == stored[1]
 
 
@@ -89,7 +88,7 @@ def test_appends_fail_rather_than_hang_when_the_event_loop_ends(sqlite_db):
             finally:
                 for word in ("last", "words"):
                     with pytest.raises(StoreError, match="closed") as failure:
-                        await store.append(session_id, chunk(word))
+                        await store.append(session_id, chunk(word, "m1"))
                     failures.append(failure)
 
     end_the_loop_during(work)

@@ -1,12 +1,19 @@
-"""Logs for the audit tests: written through the store, read back, and tampered with."""
+"""Logs for tests: written with chosen times or through the store, read back, and tampered with."""
 
 import asyncio
 import io
 import random
 from base64 import b64encode
+from itertools import count
 from pathlib import Path
 
 from acp_host import Store
+from acp_host.codec import dumps
+from acp_host.conversation.asks import PERMISSION
+from acp_host.conversation.events import Event, Fact
+from acp_host.protocol.from_v1 import upgrade
+from acp_host.store.append import Tip
+from acp_host.store.copy import write_entries
 from acp_host.store.maintenance.exporting import export_all
 from acp_host.store.maintenance.importing import import_lines
 from acp_host.store.maintenance.records import Lines
@@ -16,6 +23,7 @@ from acp_host.store.opening import open_database
 from acp_host.store.queries.search import search
 from tests.support.client import text_block
 from tests.support.databases import is_postgres, sql
+from tests.support.updates import chunk, tool, turn, update
 
 AWKWARD = [
     "a",
@@ -34,25 +42,99 @@ AWKWARD = [
 ]
 
 
-def update(kind, /, **fields):
-    return {"sessionUpdate": kind, **fields}
+START = 1_790_000_000_000  # 2026-09-21 14:13:20 UTC
+OPTIONS = [
+    {"optionId": "allow", "name": "Allow", "kind": "allow_once"},
+    {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
+]
 
 
-def chunk(text, kind="agent_message_chunk", **fields):
-    return update(kind, **fields, content=text_block(text))
+def output(text):
+    return [{"type": "content", "content": text_block(text)}]
 
 
-def tool(id, **fields):
-    return update("tool_call_update", toolCallId=id, **fields)
+def diff(path, old, new):
+    return [{"type": "diff", "path": path, "oldText": old, "newText": new}]
 
 
-def turn(prompt, *updates):
-    return [
-        update("user_message", content=[text_block(prompt)]),
-        update("state_update", state="running"),
-        *updates,
-        update("state_update", state="idle", stopReason="end_turn"),
-    ]
+class Log:
+    def __init__(self, session_id, *, title=None, owner=None, cwd="/srv/shop", at=START):
+        self.id, self.now, self.events = session_id, at, []
+        self._turns, self._prompt_id, self._numbers = 0, None, count(1)
+        self.add(Fact.CREATED, cwd=cwd, owner=owner)
+        if title:
+            self.add("session_info_update", title=title)
+
+    def add(self, kind, /, actor=None, **fields):
+        """Returns the event's sequence number."""
+        update = upgrade({"sessionUpdate": kind, **fields}, [])
+        turn = self._turns if self._prompt_id else None
+        message_id = fields.get("messageId") or fields.get("promptId") or self._prompt_id
+        place = len(self.events) + 1, self.now, turn, message_id
+        self.events.append(Event(*place, actor, update, dumps(update)))
+        return len(self.events)
+
+    def wait(self, seconds):
+        self.now += round(seconds * 1000)
+
+    def new_id(self, prefix):
+        return f"{prefix}_{self.id}_{next(self._numbers)}"
+
+    def prompt(self, *blocks, actor=None):
+        self._turns, self._prompt_id = self._turns + 1, self.new_id("msg")
+        self.add(Fact.INSERTED, actor, promptId=self._prompt_id)
+        content = [text_block(block) if isinstance(block, str) else block for block in blocks]
+        return self.add("user_message", actor, messageId=self._prompt_id, content=content)
+
+    def say(self, text, seconds=0, kind="agent_message_chunk", message_id=None):
+        message_id = message_id or self.new_id("msg")
+        seq = self.add(kind, messageId=message_id, content=text_block(text[:1]))
+        self.wait(seconds)
+        self.add(kind, messageId=message_id, content=text_block(text[1:]))
+        return seq
+
+    def think(self, text, seconds=0):
+        return self.say(text, seconds, "agent_thought_chunk")
+
+    def plan(self, **steps_by_status):
+        entries = [
+            {"content": step, "status": status, "priority": "medium"}
+            for status, steps in steps_by_status.items()
+            for step in steps
+        ]
+        return self.add("plan", entries=entries)
+
+    def start_tool(self, title, kind="execute", **fields):
+        call = self.new_id("call")
+        self.add("tool_call", toolCallId=call, title=title, kind=kind, **fields)
+        return call
+
+    def finish_tool(self, call, seconds=0, status="completed", **fields):
+        self.wait(seconds)
+        self.add("tool_call_update", toolCallId=call, status=status, **fields)
+
+    def ask(self, title, **params):
+        ask, params = self.new_id("ask"), {"title": title, "options": OPTIONS, **params}
+        self.add(Fact.ASKED, askId=ask, method=PERMISSION, params=params)
+        return ask
+
+    def answer(self, ask, choice, actor, seconds=0):
+        self.wait(seconds)
+        result = {"outcome": {"outcome": "selected", "optionId": choice}}
+        return self.add(Fact.ANSWERED, actor, askId=ask, result=result)
+
+    def end(self, reason="end_turn", *, tokens=None, cost=None, **fields):
+        if tokens:
+            fields["usage"] = {"inputTokens": tokens[0], "outputTokens": tokens[1]}
+            total = {"amount": cost, "currency": "USD"}
+            self.add("usage_update", used=sum(tokens), size=200_000, cost=total)
+        self.add("state_update", state="idle", stopReason=reason, **fields)
+        self._prompt_id = None
+
+    def save(self, db):
+        with open_database(db) as database, database.write() as conn:
+            write_entries(database, conn, Tip(self.id), self.events)
+        return self
 
 
 def with_store(db, work):
@@ -134,7 +216,7 @@ def random_commits(seed):
     makers = [
         lambda: [chunk(text()) for _ in range(rng.randrange(1, 9))],
         lambda: [chunk(text(), messageId=rng.choice(["m1", 'm"2'])) for _ in range(3)],
-        lambda: [chunk(text(), "agent_thought_chunk")],
+        lambda: [chunk(text(), kind="agent_thought_chunk")],
         lambda: [chunk(text(), _meta={"n": rng.random(), "big": 2**63, "none": None})],
         lambda: [update("agent_message_chunk", content=image)],
         lambda: [update("agent_message", messageId="m1", content=[text_block(text())])],

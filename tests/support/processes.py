@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from tests.support import forking
 from tests.support.waiting import PATIENCE
 
 ACP_HOST = [sys.executable, "-m", "acp_host"]
@@ -20,17 +21,21 @@ def stdio_command(db, *options, backend=SCRIPTED):
     return [*ACP_HOST, "stdio", "--in-process", "--db", str(db), *choice, *map(str, options)]
 
 
-def run_cli(*args, status=0, input="", env=None, **popen):
+def run(command, input="", env=None, **popen):
+    """Like `subprocess.run`, with text captured, and `env` added to this process's."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command, env = [*map(str, command)], {**os.environ, **(env or {})}
+    with forking.start(command, env=env, encoding="utf-8", **pipes, **popen) as process:
+        try:
+            output = process.communicate(input, PATIENCE)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, *output)
+
+
+def run_cli(*args, status=0, **options):
     """Run `acp-host ARGS` to its end and check its exit status, unless that is None."""
-    done = subprocess.run(
-        [*ACP_HOST, *map(str, args)],
-        input=input,
-        env={**os.environ, **(env or {})},
-        capture_output=True,
-        encoding="utf-8",
-        timeout=PATIENCE,
-        **popen,
-    )
+    done = run([*ACP_HOST, *args], **options)
     assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}{done.stderr}"
     return done
 
@@ -49,7 +54,8 @@ class Offspring:
 
     def alive(self):
         """Their command lines by process ID."""
-        found = {}
+        forked = [each for each in list(forking.running.values()) if each.poll() is None]
+        found = {each.pid: " ".join(each.args) for each in forked if each.pid not in self._older}
         for pid in process_ids() - self._older:
             with contextlib.suppress(OSError):
                 if self._mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):

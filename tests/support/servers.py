@@ -18,6 +18,7 @@ from websockets.sync.client import connect as connect_websocket
 
 from acp_host.store import tokens
 from acp_host.store.opening import open_database
+from tests.support import forking
 from tests.support.processes import ACP_HOST, SCRIPTED
 from tests.support.waiting import PATIENCE, eventually
 
@@ -135,7 +136,7 @@ class Server:
         choice = ["--backend", backend] if backend else []
         command = [*ACP_HOST, "serve", "--db", db, "--listen", "127.0.0.1:0", *choice, *options]
         with (self._output / "out").open("wb") as out, (self._output / "err").open("wb") as err:
-            self.process = subprocess.Popen(
+            self.process = forking.start(
                 list(map(str, command)),
                 stdin=subprocess.DEVNULL,
                 stdout=out,

@@ -5,10 +5,10 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 
+from tests.support import forking
 from tests.support.wires import SocketWire
 
 
@@ -18,7 +18,7 @@ class SharedHost:
         self._path = os.path.join(tempfile.mkdtemp(dir=os.environ["XDG_RUNTIME_DIR"]), "socket")
         with socket.create_server(self._path, family=socket.AF_UNIX) as listener:
             arguments = json.dumps([listener.fileno(), db, host_options])
-            self.process = subprocess.Popen(
+            self.process = forking.start(
                 [sys.executable, "-m", __name__, arguments],
                 env={**os.environ, **(env or {})},
                 pass_fds=[listener.fileno()],
@@ -35,11 +35,12 @@ class SharedHost:
         self.process.wait()
 
 
-def _wrapped(quiet=None, **arguments):
-    from acp_host.backends.agent import WrappedAgent, own_work
+def _wrapped(quiet=10, **arguments):
+    from acp_host.backends.agent import WrappedAgent
 
-    own_work.QUIET = quiet or own_work.QUIET
-    return WrappedAgent(**arguments)
+    agent = WrappedAgent(**arguments)
+    agent.quiet = quiet
+    return agent
 
 
 async def _serve(descriptor, db, host_options):

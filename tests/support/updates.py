@@ -9,12 +9,21 @@ def text(value):
     return {"type": "text", "text": value}
 
 
-def chunk(value, message_id="m1", kind="agent_message_chunk"):
-    return {"sessionUpdate": kind, "messageId": message_id, "content": text(value)}
+def update(kind, /, **fields):
+    return {"sessionUpdate": kind, **fields}
+
+
+def chunk(value, message_id=None, kind="agent_message_chunk", **fields):
+    named = {"messageId": message_id} if message_id else {}
+    return update(kind, **named, **fields, content=text(value))
+
+
+def message(value, message_id, kind="agent_message"):
+    return update(kind, messageId=message_id, content=[text(value)])
 
 
 def user(value, message_id):
-    return {"sessionUpdate": "user_message", "messageId": message_id, "content": [text(value)]}
+    return message(value, message_id, "user_message")
 
 
 def tool(call_id="t1", output=None, **fields):
@@ -25,6 +34,11 @@ def tool(call_id="t1", output=None, **fields):
 
 def state(name, **fields):
     return {"sessionUpdate": "state_update", "state": name, **fields}
+
+
+def turn(prompt, *updates):
+    asked = update("user_message", content=[text(prompt)])
+    return [asked, state("running"), *updates, state("idle", stopReason="end_turn")]
 
 
 texts = st.text(st.sampled_from('ab \n\0"\\%é漢😀'), max_size=6)
@@ -41,7 +55,7 @@ def _update(kind, required, optional=None):
 _chunk_kinds = st.sampled_from(["agent_message_chunk", "agent_thought_chunk", "user_message_chunk"])
 updates = st.one_of(
     st.builds(chunk, texts, _ids, _chunk_kinds),
-    st.builds(chunk, texts),
+    st.builds(chunk, texts, st.just("m1")),
     _update(_chunk_kinds, {"messageId": _ids, "content": _blocks}, {"_meta": _meta}),
     _update(
         st.sampled_from(["agent_message", "user_message"]),

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.support import forking
 from tests.support.waiting import PATIENCE
 
 
@@ -20,7 +21,7 @@ class ProcessWire:
     def __init__(self, command, env=None, **popen):
         descriptor, name = tempfile.mkstemp(suffix=".stderr", dir=Path.home())
         self._stderr = Path(name)
-        self.process = subprocess.Popen(
+        self.process = forking.start(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

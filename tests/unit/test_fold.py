@@ -60,7 +60,7 @@ def test_a_status_never_goes_back(statuses, last):
 
 
 def test_the_first_event_fixes_an_items_place():
-    message, call = folded(chunk("a"), tool(), chunk("b"))
+    message, call = folded(chunk("a", "m1"), tool(), chunk("b", "m1"))
     assert (message["content"], call) == ([text("ab")], tool())
 
 
@@ -75,9 +75,10 @@ def test_folding_what_was_folded_changes_nothing(log):
 @given(st.lists(texts, min_size=1, max_size=5))
 def test_a_run_is_the_same_as_its_events(pieces):
     run = Run(1, 0, None, "m1", None, "agent_message_chunk", pieces)
-    assert [entity.update for entity in fold([run])] == folded(*map(chunk, pieces))
+    chunks = [chunk(piece, "m1") for piece in pieces]
+    assert [entity.update for entity in fold([run])] == folded(*chunks)
     for dialect in (Dialect("s", Client()), v1()):
-        assert received(dialect.live(run, {})) == [*map(chunk, pieces)]
+        assert received(dialect.live(run, {})) == chunks
 
 
 @seeded
@@ -107,7 +108,7 @@ def test_a_v1_client_is_told_of_each_call_once_and_sent_only_v1(log):
 
 @pytest.mark.parametrize(("whole", "added"), [("abcd", ["cd"]), ("ab", []), ("xy", ["\n\n", "xy"])])
 def test_v1_gets_only_what_a_whole_message_adds(whole, added):
-    got = sent(v1(), [chunk("ab", kind="user_message_chunk"), user(whole, "m1")])
+    got = sent(v1(), [chunk("ab", "m1", "user_message_chunk"), user(whole, "m1")])
     assert [update["content"]["text"] for update in got] == ["ab", *added]
 
 

@@ -1,4 +1,4 @@
-"""A session's state, and the rules for its queue and turns, with no host around them."""
+"""A session's state, with no host around it."""
 
 import json
 
@@ -8,15 +8,16 @@ from hypothesis import strategies as st
 
 from acp_host.codec import dumps
 from acp_host.conversation import turns
-from acp_host.conversation.events import Event, Fact
+from acp_host.conversation.events import Draft, Event, wrap
 from acp_host.conversation.state import State, snapshot_fields
-from tests.support.updates import state as report
 from tests.support.updates import text, updates, user
 from tests.unit.test_fold import seeded
 
 
-def add(state, *some, actor=None, implied=False):
-    for update in some:
+def add(state, *some, implied=False):
+    """Each is an update or a draft."""
+    for update, actor, child in (each if isinstance(each, Draft) else Draft(each) for each in some):
+        update = wrap(child, update)
         named = update.get("promptId") or update.get("messageId")
         begins = state.starts_turn(update["sessionUpdate"], update, named, implied)
         turn = state.turns + begins if begins or state.in_turn else None
@@ -24,40 +25,13 @@ def add(state, *some, actor=None, implied=False):
     return state
 
 
-def prompt(name):
-    return {"promptId": name, "prompt": [text(f"Say {name}")], "host": "h"}
-
-
-def held(name):
-    return {"sessionUpdate": Fact.HELD, **prompt(name)}
+def prompt(name, **fields):
+    return {"promptId": name, "prompt": [text(f"Say {name}")], "host": "here", **fields}
 
 
 def insert(state, name):
-    senders, hosts = turns.insertion(state, prompt(name))
-    return add(state, *senders, *hosts, turns.state_report(state, True, None, {}))
-
-
-def test_a_prompt_is_held_and_then_either_inserted_or_dropped():
-    state = insert(add(State(), held("a"), held("b"), held("c")), "a")
-    assert (list(state.held), state.prompt_id, state.turns) == (["b", "c"], "a", 1)
-    dropped = turns.drops(state, ["a", "c", "unknown"], "withdrawn")
-    assert list(add(state, *dropped).held) == ["b"] and len(dropped) == 1
-
-
-def test_only_the_first_prompt_gives_a_title():
-    state = add(insert(State(), "a"), report("idle"))
-    assert insert(state, "b").title == "Say a"
-
-
-def test_a_state_is_reported_only_when_it_changes():
-    state = insert(State(), "a")
-    assert turns.state_report(state, True, None, {}) is None
-    add(state, {"sessionUpdate": Fact.ASKED, "askId": "q", "method": "m", "params": {}})
-    assert turns.state_report(state, True, None, {}) == report("requires_action")
-    ending = turns.state_report(state, False, [], {"stopReason": "end_turn"})
-    assert ending == report("idle", stopReason="end_turn", background=[])
-    assert add(state, ending).busy and not state.in_turn
-    assert not add(state, {"sessionUpdate": Fact.ANSWERED, "askId": "q"}).busy
+    add(state, *turns.insertion(state, prompt(name), "ann"))
+    return add(state, *turns.report(state, True))
 
 
 @pytest.mark.parametrize(("implied", "count"), [(True, 2), (False, 0)])
@@ -68,14 +42,6 @@ def test_user_messages_begin_turns_only_where_nothing_else_does(implied, count):
 
 def test_a_user_message_during_a_running_turn_is_part_of_it():
     assert add(insert(State(), "a"), user("also", "2"), implied=True).turns == 1
-
-
-@pytest.mark.parametrize(
-    ("known", "ends"), [(None, True), ("in_progress", True), ("failed", False)]
-)
-def test_a_call_gets_one_ending(known, ends):
-    key = ("", "tool_call", "t")
-    assert bool(turns.final_update(key, {key: known}, "cancelled")) == ends
 
 
 @seeded

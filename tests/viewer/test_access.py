@@ -5,8 +5,9 @@ from contextlib import ExitStack
 import pytest
 
 from acp_host.viewer.app import MAX_STREAMS
+from tests.support.logs import Log
 from tests.support.waiting import eventually
-from tests.viewer.logs import Log, realistic
+from tests.viewer.samples import realistic
 
 SESSION = "session?id=mine"
 ADDRESSES = [SESSION, "live-session?id=mine", "message?id=msg_mine_1"]

@@ -6,7 +6,8 @@ from acp_host.viewer import export
 from acp_host.viewer.login import login_link
 from acp_host.viewer.rendering import link
 from acp_host.viewer.window import LIVE_PAGE
-from tests.viewer.logs import Log, full_of_markup, long, realistic
+from tests.support.logs import Log
+from tests.viewer.samples import full_of_markup, long, realistic
 from tests.viewer.test_exports import exported
 from tests.viewer.test_pages import chunk
 

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from tests.support.processes import ACP_HOST
 from tests.support.waiting import PATIENCE, eventually
 from tests.viewer.conftest import Site
-from tests.viewer.logs import realistic
+from tests.viewer.samples import realistic
 
 
 @contextlib.contextmanager

@@ -17,9 +17,10 @@ from acp_host.store.opening import open_database
 from acp_host.store.queries.transcript import Ask, TurnEnd, TurnStart, walk
 from acp_host.store.sessions import load_tip
 from acp_host.viewer import export
+from tests.support.logs import Log
 from tests.support.needs import ROOT
 from tests.viewer.conftest import Html
-from tests.viewer.logs import Log, full_of_markup, long, realistic
+from tests.viewer.samples import full_of_markup, long, realistic
 
 TRUSTING_RENDERER = MarkdownIt("commonmark").enable("table")
 HARMLESS_TAGS = {

@@ -11,12 +11,13 @@ from acp_host.store.opening import open_database
 from acp_host.store.tables import permissions
 from acp_host.viewer.rendering import link
 from acp_host.viewer.window import LIVE_PAGE, PAGE
-from tests.viewer.logs import START, Log, long, output, realistic
+from tests.support import updates
+from tests.support.logs import START, Log, output
+from tests.viewer.samples import long, realistic
 
 
 def chunk(text, message_id="live"):
-    content = {"type": "text", "text": text}
-    return {"sessionUpdate": "agent_message_chunk", "messageId": message_id, "content": content}
+    return updates.chunk(text, message_id)
 
 
 def item_ids(page):
