@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from acp_host.protocol.capabilities import Capabilities
     from acp_host.protocol.errors import RpcError
     from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
+    from acp_host.store.feed import FeedItem
     from acp_host.store.store import Store
     from acp_host.transports.asgi import App
 
@@ -28,6 +29,7 @@ __all__ = [
     "ConflictError",
     "Entity",
     "Event",
+    "FeedItem",
     "Host",
     "Limits",
     "Peer",
@@ -53,6 +55,7 @@ _HOMES = {
     "protocol.capabilities": ["Capabilities"],
     "protocol.errors": ["RpcError"],
     "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],
+    "store.feed": ["FeedItem"],
     "store.store": ["Store"],
     "transports.asgi": ["App"],
     "guard": ["Limits"],

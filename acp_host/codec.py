@@ -73,6 +73,13 @@ def dumps_within(value: Any, depth: int = MAX_DEPTH) -> bytes:
     return data
 
 
+def is_within_depth(value: Any) -> bool:
+    try:
+        return bool(dumps_within(value))
+    except ValueError:
+        return False
+
+
 def _checked(value: Any) -> bytes:
     try:
         return dumps(value)

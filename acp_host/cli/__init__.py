@@ -16,6 +16,7 @@ _COMMANDS: Final = {
     "show": "show",
     "search": "search",
     "view": "view",
+    "events": "events",
     "stdio": "stdio",
     "serve": "serve",
     "token": "token",
@@ -24,6 +25,7 @@ _COMMANDS: Final = {
     **dict.fromkeys(("export", "import"), "transfer"),
     **dict.fromkeys(("verify", "rebuild"), "integrity"),
     **dict.fromkeys(("delete", "restore", "purge"), "removal"),
+    "redact": "redact",
 }
 
 

@@ -41,9 +41,10 @@ def verify(
     with terminal.open_existing(db) as database:
         verdicts = list(_check(database, sessions, kept, repair=False))
         problems = [problem for verdict in verdicts for problem in verdict.problems]
-        notes: list[str] = []
+        notes = [note for verdict in verdicts for note in verdict.notes]
         if not sessions:
-            gone, notes = absentees(database, kept)
+            gone, purged = absentees(database, kept)
+            notes += purged
             problems += [*gone, *orphans(database)]
         if save_heads and not problems:
             with replacing(save_heads, database) as file:

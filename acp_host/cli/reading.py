@@ -67,17 +67,18 @@ def make_filter(message_id: str | None, **given: Any) -> "Filter":
 
 @contextmanager
 def reading(db: str | None) -> Iterator[tuple["Database", "Connection"]]:
+    with quiet_in_closed_pipe(), open_existing(db) as database, unhurried(database) as conn:
+        yield database, conn
+
+
+@contextmanager
+def unhurried(database: "Database") -> Iterator["Connection"]:
     """A connection with no transaction: output may wait in a pager for hours.
 
     A snapshot held that long would keep SQLite's WAL growing, and `purge` from emptying it.
     """
-    with (
-        quiet_in_closed_pipe(),
-        open_existing(db) as database,
-        database.explained(),
-        database.engine.connect() as conn,
-    ):
-        yield database, conn
+    with database.explained(), database.engine.connect() as conn:
+        yield conn
 
 
 def record(instance: Any) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def _set_deleted(db: str | None, prefix: str, deleted: bool) -> None:
 @option(
     "--rewrite",
     is_flag=True,
-    help="Write even a large SQLite file anew, leaving no fragment. Hosts must wait meanwhile.",
+    help="Also write a SQLite file anew, to compact it. Hosts must wait meanwhile.",
 )
 def purge(
     sessions: tuple[str, ...],
@@ -85,7 +85,7 @@ def purge(
     by_rule = all_deleted or older_than is not None
     if bool(sessions) + by_rule + finish != 1:
         raise click.UsageError("Give IDs, or --all-deleted and/or --older-than, or --finish")
-    with terminal.open_existing(db) as database:
+    with terminal.open_existing(db, to_erase=True) as database:
         with database.read() as conn:
             named = None if by_rule else [resolve(conn, prefix) for prefix in sessions]
             chosen = purging.choose(
@@ -96,7 +96,7 @@ def purge(
             _confirm(chosen)
         with terminal.progress("Erasing", sum(row.head for row in chosen)) as advance:
             actor = Caller.this_user().name
-            kept = purging.purge(database, chosen, actor, advance, rewrite=rewrite or None)
+            kept = purging.purge(database, chosen, actor, advance, rewrite=rewrite)
     purged = counted(len(chosen) - len(kept), "session")
     click.echo("No purge is left unfinished" if finish else f"Purged {purged}")
     for fork in forks:

@@ -13,6 +13,7 @@ import click
 from acp_host.cli import terminal
 from acp_host.cli.files import JSON_LINES, OUTPUT, replacing
 from acp_host.cli.options import db_option, make_host, option
+from acp_host.cli.reading import unhurried
 from acp_host.render.wording import visible
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def _document(database: "Database", prefix: str | None, form: str) -> Generator[
     else:
         from acp_host.render.markdown import render
 
-    with database.read() as conn:
+    with unhurried(database) as conn:
         for piece in render(conn, resolve(conn, prefix or "")):
             yield visible(piece).encode()
 

@@ -35,6 +35,8 @@ class Fact:
     UNARCHIVED: Final = "_host/unarchived"
     DELETED: Final = "_host/deleted"
     RESTORED: Final = "_host/restored"
+    REDACTED: Final = "_host/redacted"
+    PURGED: Final = "_host/purged"  # in the feed alone, as the session has no log by then
 
 
 # Marks an agent message in which the host itself speaks to the user.
@@ -42,6 +44,7 @@ NOTICE_META: Final = "acp_host/notice"
 ID_PREFIX_META: Final = "acp_host/idPrefix"  # narrows a `session/list`
 # In an update's `_meta`: what else the notification that carried it had in its params.
 ENVELOPE_META: Final = "acp_host/envelope"
+REDACTED: Final = "[redacted]"  # stands where a text was removed
 UNKNOWN_TIME: Final = 0  # the `at` of adopted events
 UNREPORTED_END: Final = "_unreported"  # the stop reason of work whose end v1 has no way to report
 

@@ -98,6 +98,12 @@ class Moved(TypedDict):
     cwd: str
 
 
+class Redacted(TypedDict):
+    """Text was removed from earlier events. Nothing here may help to guess it."""
+
+    events: list[list[int]]  # the first and the last sequence number of each stretch
+
+
 def _writer(kind: str, fields: Callable[P, object]) -> Callable[P, Json]:
     def write(*_: P.args, **given: P.kwargs) -> Json:
         return {"sessionUpdate": kind, **given}
@@ -117,4 +123,5 @@ note = _writer(Fact.NOTE, Note)
 adopted = _writer(Fact.ADOPTED, Adopted)
 relayed = _writer(Fact.RELAYED, Relayed)
 moved = _writer(Fact.MOVED, Moved)
+redacted = _writer(Fact.REDACTED, Redacted)
 FIELDS[Fact.CHILD] = Child  # which `events.wrap` writes

@@ -8,7 +8,7 @@ A cleared field stays as null, so that a replay also clears it in a client that 
 import binascii
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final, TypeGuard
 
 from acp_host.codec import Json
@@ -159,6 +159,9 @@ class Entity:
     def unborn(self) -> "Entity":
         """This entity before its first event."""
         return Entity(*self.key, self.seq, self.seq - 1, self.turn, self.at, self.at)
+
+    def copy(self) -> "Entity":
+        return replace(self, fields=self.update.copy(), _tail=[])
 
     @property
     def key(self) -> Key:

@@ -190,7 +190,7 @@ class V1Dialect(Dialect):
     def _tool_call(self, update: Json, child: str) -> list[Json]:
         call = self._follow(update, child)
         if update["sessionUpdate"] == "tool_call_content_chunk":
-            if not self._pacing.is_due(call.key):
+            if not self._pacing.is_due(call.key, update):
                 return []
             update = {"toolCallId": call.id, "content": call.update.get("content")}
         elif call.status in FINAL_STATUSES:
@@ -247,7 +247,8 @@ class V1Dialect(Dialect):
             return []
         terminal = self._known_terminal(terminal_id)
         terminal.absorb(update)
-        if update["sessionUpdate"] != "terminal_update" and not self._pacing.is_due(terminal.key):
+        is_chunk = update["sessionUpdate"] != "terminal_update"
+        if is_chunk and not self._pacing.is_due(terminal.key, update):
             return []
         return [
             {"sessionUpdate": "tool_call_update", "toolCallId": call.id}

@@ -1,10 +1,10 @@
 """Errors that carry their JSON-RPC code."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Final
 
-from acp_host.codec import Json
+from acp_host.codec import Json, is_within_depth
 
 PARSE_ERROR: Final = -32700
 INVALID_REQUEST: Final = -32600
@@ -23,13 +23,14 @@ class RpcError(Exception):
 
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         super().__init__(message)
-        self.code = code
-        self.message = message
+        self.code = int(code)
+        self.message = str(message)
         self.data = data
 
     def as_json(self) -> Json:
         error = {"code": self.code, "message": self.message}
-        return error if self.data is None else error | {"data": self.data}
+        has_data = self.data is not None and is_within_depth(self.data)  # or it could not be sent
+        return error | {"data": self.data} if has_data else error
 
     @classmethod
     def from_json(cls, error: Any) -> "RpcError":
@@ -44,7 +45,9 @@ class RpcError(Exception):
             error = error.exceptions[0]
         if isinstance(error, RpcError):
             return error
-        return cls(INTERNAL_ERROR, f"{type(error).__name__}: {error}")
+        with suppress(Exception):  # its own `__str__` may be what is broken
+            return cls(INTERNAL_ERROR, f"{type(error).__name__}: {error}")
+        return cls(INTERNAL_ERROR, type(error).__name__)
 
 
 def session_not_found(session_id: str, why: str = "There is no session") -> RpcError:

@@ -21,12 +21,14 @@ class Request:
     id: RequestId
     method: str
     params: Any
+    size: int = field(default=0, compare=False)  # of its frame
 
 
 @dataclass(slots=True)
 class Notification:
     method: str
     params: Any
+    size: int = field(default=0, compare=False)
 
 
 @dataclass(slots=True)
@@ -75,8 +77,8 @@ def parse(frame: bytes, loads: Callable[[bytes], Any] = loads) -> Message:
     method = message.get("method")
     if type(method) is str:
         if "id" in message:
-            return Request(request_id, method, message.get("params"))
-        return Notification(method, message.get("params"))
+            return Request(request_id, method, message.get("params"), len(frame))
+        return Notification(method, message.get("params"), len(frame))
     if "method" in message or "id" not in message:
         return _invalid(request_id, "The method must be a string", frame)
     if "error" in message:

@@ -4,34 +4,35 @@ from typing import Final
 
 from cachetools import LRUCache
 
+from acp_host.codec import Json, dumps
 from acp_host.conversation.fold import Key
 
-ALWAYS_SENT: Final = 100
+ALWAYS_SENT_BYTES: Final = 1024 * 1024
 _GROWTH: Final = 8
 _REMEMBERED: Final = 4096
 
 
 class Pacing:
-    """Each of the first chunks is sent, and later ones once they add an eighth to the count.
+    """Each chunk is sent until that has cost a megabyte. Later ones wait until they add an eighth.
 
     So the bytes sent grow with the output, and not with its square.
     """
 
     def __init__(self) -> None:
-        # The chunks so far, and at the last sending.
-        self._counts: LRUCache[Key, tuple[int, int]] = LRUCache(_REMEMBERED)
+        # The output's size now and at the last sending, and that of all sendings together.
+        self._sizes: LRUCache[Key, tuple[int, int, int]] = LRUCache(_REMEMBERED)
 
-    def is_due(self, key: Key) -> bool:
+    def is_due(self, key: Key, chunk: Json) -> bool:
         """Count a chunk, and say whether to send everything now."""
-        count, sent = self._counts.get(key, (0, 0))
-        count += 1
-        due = count <= ALWAYS_SENT or (count - sent) * _GROWTH >= sent
-        self._counts[key] = count, count if due else sent
+        size, sent, spent = self._sizes.get(key, (0, 0, 0))
+        size += len(dumps(chunk))
+        due = spent + size <= ALWAYS_SENT_BYTES or (size - sent) * _GROWTH >= sent
+        self._sizes[key] = (size, size, spent + size) if due else (size, sent, spent)
         return due
 
     def is_behind(self, key: Key) -> bool:
-        count, sent = self._counts.get(key, (0, 0))
-        return count > sent
+        size, sent, _ = self._sizes.get(key, (0, 0, 0))
+        return size > sent
 
     def forget(self, key: Key) -> None:
-        self._counts.pop(key, None)
+        self._sizes.pop(key, None)

@@ -13,6 +13,8 @@ from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 STEER = "_session/steering"
 
 MAX_PATH_BYTES = 2048
+MAX_DIRECTORIES = 4096
+MAX_DIRECTORIES_BYTES = 256 * 1024
 MAX_TITLE_LENGTH = 1000
 MAX_KEY_LENGTH = 255
 
@@ -41,6 +43,15 @@ def _storable(path: str) -> str:
     if len(path.encode()) > MAX_PATH_BYTES or "\0" in path:
         raise ValueError(f"a path must be at most {MAX_PATH_BYTES} bytes long, with no NUL")
     return path
+
+
+def _few(paths: list[str]) -> list[str]:
+    """They are part of the session's state, and of its row in every list."""
+    if len(paths) > MAX_DIRECTORIES or len("".join(paths).encode()) > MAX_DIRECTORIES_BYTES:
+        raise ValueError(
+            f"at most {MAX_DIRECTORIES} directories, of {MAX_DIRECTORIES_BYTES} bytes in all"
+        )
+    return paths
 
 
 def _absolute(path: str) -> None:
@@ -164,7 +175,7 @@ class SystemPrompt(Params):
 
 class NewSession(Params):
     cwd: Path
-    additional_directories: list[Path] | None = None
+    additional_directories: Annotated[list[Path], AfterValidator(_few)] | None = None
     mcp_servers: list[Annotated[Any, _strictly(_server)]] | None = None
     system_prompt: SystemPrompt | None = None
     config_options: list[ConfigValue] | None = None

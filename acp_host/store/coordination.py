@@ -9,10 +9,11 @@ from typing import Final
 from sqlalchemy import BigInteger, Connection, bindparam, delete, insert, or_, select, update
 
 from acp_host.codec import Json, dumps_text, loads
+from acp_host.store import commits
 from acp_host.store.append import Tip
 from acp_host.store.database import Database
 from acp_host.store.sessions import load_tip
-from acp_host.store.tables import hosts, inbox, presence, sessions
+from acp_host.store.tables import hosts, inbox, presence, rekeyed, sessions
 
 _FORGET_AFTER_MS: Final = 3_600_000
 STARTED: Final = {"started": True}  # replaces a command once it may have reached the backend
@@ -109,27 +110,27 @@ def claim(
     tip = load_tip(conn, session_id)
     if key is None:
         return None
-    database.notify(conn, [key])
+    commits.mark(database, conn, [key])  # for a last holder that has it open and idle
     return tip
 
 
 def hand_over(database: Database, conn: Connection, tip: Tip, successor: str | None) -> None:
     held = update(sessions).where(sessions.c.key == tip.key, sessions.c.epoch == tip.epoch)
     conn.execute(held.values(holder=successor, epoch=tip.epoch + 1))
-    database.notify(conn, [tip.key])
+    commits.mark(database, conn, [tip.key])
 
 
 def post(database: Database, conn: Connection, session: int, sender: str, command: Json) -> int:
     row = {"session": session, "sender": sender, "command": dumps_text(command)}
     command_id: int = conn.execute(insert(inbox).returning(inbox.c.id), row).scalar_one()
-    database.notify(conn, [session])
+    commits.mark(database, conn, [session])
     return command_id
 
 
 def reply(database: Database, conn: Connection, session: int, call_id: int, answer: Json) -> None:
     row = update(inbox).where(inbox.c.id == call_id)
     conn.execute(row.values(command="", reply=dumps_text(answer)))
-    database.notify(conn, [session])
+    commits.mark(database, conn, [session])
 
 
 def start_call(conn: Connection, command_id: int) -> bool:
@@ -158,7 +159,7 @@ def set_presence(
     ]
     if rows:
         conn.execute(insert(presence), rows)
-    database.notify(conn, changes)
+    commits.mark(database, conn, changes)
 
 
 def survey(
@@ -199,6 +200,13 @@ def awaited_from(conn: Connection, host_id: str) -> list[str]:
     wanted = select(presence.c.session).union(select(inbox.c.session))
     held = select(sessions.c.session_id).where(sessions.c.holder == host_id, sessions.c.busy)
     return list(conn.scalars(held.where(sessions.c.key.in_(wanted))))
+
+
+def new_key(conn: Connection, key: int) -> int | None:
+    """Where a session is now, if a redaction or a large import has written it anew."""
+    moved = select(sessions.c.key).join(rekeyed, rekeyed.c.session == sessions.c.key)
+    found: int | None = conn.scalar(moved.where(rekeyed.c.old == key))
+    return found
 
 
 def last_beat(database: Database, conn: Connection, host_id: str) -> int | None:

@@ -5,15 +5,18 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, Final, NamedTuple, Self
 
 from sqlalchemy import Connection as Connection  # other packages only pass one on
 from sqlalchemy import Engine, Select, Table
 from sqlalchemy.exc import DBAPIError
 
-from acp_host.store.errors import StoreError
+from acp_host.store.errors import StoreError, UnavailableError
 
 Location = str | os.PathLike[str]
+
+# Seconds between the steps of a long job, in which a writer that has been waiting gets its turn.
+REST: Final = 0.004
 
 
 class Advance(NamedTuple):
@@ -26,19 +29,12 @@ class Advance(NamedTuple):
     chain: bytes
 
 
-class MoreText(NamedTuple):
-    """Rows of the "more text" form, with consecutive keys."""
-
-    key: int
-    at: int
-    ref: int
-    texts: list[str]
-
-
 class Reindex(NamedTuple):
+    """List an entity under these terms. Earlier ones may stay, as a search checks its matches."""
+
     key: int
-    old_terms: list[str]
     terms: list[str]
+    replaces: bool = False  # whether it has earlier ones that are no longer needed
 
 
 class Database(ABC):
@@ -53,6 +49,8 @@ class Database(ABC):
     def __init__(self) -> None:
         self._write_lock = threading.Lock()
         self._write_conn: Connection | None = None
+        self.is_resting = False  # whether it is to stay disconnected while nobody asks anything
+        self.has_unindexed = True  # as far as this process knows
         self._locks: dict[str, Any] = {}  # the connection that holds each, by host
 
     def __enter__(self) -> Self:
@@ -62,17 +60,29 @@ class Database(ABC):
         self.close()
 
     def close(self) -> None:
-        with self._write_lock:
-            if self._write_conn is not None:
-                self._write_conn.close()
-                self._write_conn = None
-        self.engine.dispose()
+        self.disconnect()
         self.drop_locks()
+
+    def disconnect(self) -> None:
+        """Close the connections that are not in use. They are opened again as they are needed."""
+        with self._write_lock:
+            self._close_writer()
+        self.engine.dispose()
+
+    def _close_writer(self) -> None:
+        if self._write_conn is not None:
+            self._write_conn.close()
+            self._write_conn = None
 
     def drop_locks(self) -> None:
         """Let go of what `hold_lock` took, as the end of this process would."""
-        while self._locks:
-            self._locks.popitem()[1].close()
+        for host_id in list(self._locks):
+            self.drop_lock(host_id)
+
+    def drop_lock(self, host_id: str) -> None:
+        if lock := self._locks.pop(host_id, None):
+            lock.close()
+            self.discard_lock(host_id)
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -91,7 +101,7 @@ class Database(ABC):
             conn = self._begin_write()
             try:
                 yield conn
-                execute(conn, "COMMIT")
+                self._commit(conn)
             except BaseException:
                 self._roll_back(conn)
                 raise
@@ -104,8 +114,13 @@ class Database(ABC):
         except (DBAPIError, self.engine.dialect.loaded_dbapi.Error, OSError) as error:
             if isinstance(error, BrokenPipeError):
                 raise
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            raise StoreError(f"{self.name}: {cause}") from None
+            original = getattr(error, "orig", error)
+            cause = str(original).strip().partition("\n")[0]
+            is_outage = isinstance(original, OSError) or self._is_outage(original)
+            raise (UnavailableError if is_outage else StoreError)(f"{self.name}: {cause}") from None
+
+    def _commit(self, conn: Connection) -> None:
+        execute(conn, "COMMIT")
 
     def _writer(self) -> Connection:
         if self._write_conn is None or self._write_conn.invalidated:
@@ -117,6 +132,10 @@ class Database(ABC):
             conn.connection.rollback()
             return
         conn.invalidate()
+
+    @abstractmethod
+    def _is_outage(self, error: Exception) -> bool:
+        """Whether one of the driver's errors would have struck any other statement too."""
 
     @abstractmethod
     def _begin_write(self) -> Connection: ...
@@ -132,6 +151,10 @@ class Database(ABC):
         """Keep other processes from migrating until this transaction ends."""
 
     @abstractmethod
+    def finish_migration(self, conn: Connection) -> None:
+        """Put the views where their users look for them."""
+
+    @abstractmethod
     def insert(self, table: Table) -> Any:
         """An INSERT that has the `on_conflict_*` methods."""
 
@@ -140,7 +163,12 @@ class Database(ABC):
         """Returns the keys of the sessions that moved."""
 
     @abstractmethod
-    def insert_text(self, conn: Connection, runs: Sequence[MoreText]) -> None: ...
+    def add_commit(self, conn: Connection, spans: str) -> int:
+        """Add a row to `commits`, and return its position."""
+
+    @abstractmethod
+    def horizon(self) -> int:
+        """The position up to which no commit is still under way. Ask before taking a snapshot."""
 
     @abstractmethod
     def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None: ...

@@ -5,6 +5,10 @@ class StoreError(Exception):
     """The database cannot do what was asked. The message says why."""
 
 
+class UnavailableError(StoreError):
+    """The database is away, full or locked, whatever is asked of it."""
+
+
 class NoDatabaseError(StoreError):
     """No host has used this location yet."""
 

@@ -1,9 +1,9 @@
 """Reading a conversation from the `entities` projection, as it stood at any sequence number."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Final
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select
+from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select, text
 
 from acp_host.codec import Json, dumps_text, storable
 from acp_host.conversation.events import (
@@ -17,11 +17,22 @@ from acp_host.conversation.events import (
 )
 from acp_host.conversation.fold import Entity, Key, encode_output, key_of, terminal_text
 from acp_host.store.damage import stored_json
-from acp_host.store.log import PAGE_BYTES, LogReader
-from acp_host.store.statement import Statement
+from acp_host.store.log import LogReader
+from acp_host.store.statement import PAGE_BYTES, Statement, page_of
 from acp_host.store.tables import IS_OPEN, IS_UNFINISHED, entities, in_session, position, turns
 
-PAGE_ENTITIES: Final = 500
+LARGE: Final = 1024  # bytes of an update whose content an entity's row does not repeat
+_LARGE_FIELDS: Final = ("content", "rawInput", "rawOutput")  # the views know these too
+_COLUMNS: Final = ", ".join(entities.c.keys())
+_BODY, _TEXT, _SOURCE, _SOURCE_BYTES = range(11, 15)
+
+
+class Source(NamedTuple):
+    """An event that has some of an entity's fields."""
+
+    seq: int
+    size: int
+    update: Json
 
 
 def _in_session(*conditions: ColumnElement[bool] | TextClause) -> Statement:
@@ -30,29 +41,33 @@ def _in_session(*conditions: ColumnElement[bool] | TextClause) -> Statement:
     )
 
 
-_PAGE = Statement(
-    select(entities)
-    .where(entities.c.key.between(bindparam("first"), bindparam("last")))
-    .order_by(entities.c.key)
-    .suffix_with(f"LIMIT {PAGE_ENTITIES}")
+_PAGE = page_of(
+    f"SELECT {_COLUMNS} FROM entities WHERE key BETWEEN :first AND :last",
+    _COLUMNS,
+    "octet_length(body) + coalesce(octet_length(text), 0) + coalesce(source_bytes, 0)",
 )
 _BY_KEY = _in_session(*(entities.c[name] == bindparam(name) for name in ("child", "type", "id")))
+_WHOLE: Final = "SELECT key, body FROM events WHERE ref IS NULL AND key"
+_WHOLE_UPDATES = Statement(
+    sqlite=text(f"{_WHOLE} IN (SELECT value FROM json_each(:keys))"),
+    postgresql=text(f"{_WHOLE} = ANY (CAST(translate(:keys, '[]', '{{}}') AS bigint[]))"),
+)
 _OPEN = _in_session(IS_OPEN)
 _UNFINISHED = _in_session(IS_UNFINISHED)
 
 
-def entity_row(session: int, entity: Entity, is_open: bool) -> Json:
+def entity_row(session: int, entity: Entity, is_open: bool, source: Source | None = None) -> Json:
     fields, text = entity.update, None
+    theirs = source.update if source else {}
+    shared = [name for name in _LARGE_FIELDS if fields.get(name) is theirs.get(name, ...)]
     if entity.type in MESSAGE_TYPES:
         text = storable(text_of(content := fields.get("content")))
         if content == [text_block(text)]:
-            fields = fields.copy()
-            del fields["content"]
+            fields, text = _without(fields, "content"), None if "content" in shared else text
     elif entity.type == "terminal":
         text = storable(terminal_text(fields)) or None  # SQLite's views cannot decode base64
         if text and fields["output"] == {"data": encode_output(text)}:
-            fields = fields.copy()
-            del fields["output"]
+            fields = _without(fields, "output")
     return {
         "key": position(session, entity.seq),
         "session": session,
@@ -65,15 +80,40 @@ def entity_row(session: int, entity: Entity, is_open: bool) -> Json:
         "updated_at": entity.updated_at,
         "open": is_open,
         "status": (status := entity.status) and storable(status)[:100],
-        "body": dumps_text(fields),
+        "body": dumps_text(_without(fields, *shared) if shared else fields),
         "text": text,
+        "source": source.seq if source and shared else None,
+        "source_bytes": source.size if source and shared else None,
     }
 
 
-def stored_entity(row: Any) -> Entity:
+def _without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def sources(conn: Connection, rows: Sequence[Any]) -> list[Source | None]:
+    """For each row of `entities`, the event that it points at, if any."""
+    keys = [row[_SOURCE] and position(row[1], row[_SOURCE]) for row in rows]
+    wanted = dumps_text([key for key in keys if key])
+    whole = dict(_WHOLE_UPDATES.run(conn, keys=wanted).fetchall()) if any(keys) else {}
+
+    def source(row: Any, key: int) -> Source:
+        raw = whole.get(key) or LogReader(row[1]).update_at(conn, row[_SOURCE])
+        return Source(row[_SOURCE], row[_SOURCE_BYTES], stored_json(raw))
+
+    return [source(row, key) if key else None for row, key in zip(rows, keys, strict=True)]
+
+
+def stored_entity(conn: Connection, row: Any) -> Entity:
     """A row of `entities` as it is, without the chunks that an open one has yet to take in."""
-    key, _, child, entity_type, entity_id, turn, last_seq, at, updated_at, _, _, body, text = row
-    fields = stored_json(body)
+    return with_source(row, *sources(conn, [row]))
+
+
+def with_source(row: Any, source: Source | None) -> Entity:
+    key, _, child, entity_type, entity_id, turn, last_seq, at, updated_at, *_ = row
+    fields, text = stored_json(row[_BODY]), row[_TEXT]
+    if source:
+        fields |= {n: v for n, v in source.update.items() if n in _LARGE_FIELDS and n not in fields}
     if text is not None and entity_type == "terminal":
         fields.setdefault("output", {"data": encode_output(text)})
     elif text is not None and "content" not in fields:
@@ -82,12 +122,13 @@ def stored_entity(row: Any) -> Entity:
     return Entity(child, entity_type, entity_id, seq, last_seq, turn, at, updated_at, fields)
 
 
-def as_of(conn: Connection, session: int, rows: Iterable[Any], seq: int) -> list[Entity]:
+def as_of(conn: Connection, session: int, rows: Sequence[Any], seq: int) -> list[Entity]:
     """Rows of one session's `entities`, brought forward or back to `seq` from the log."""
     result, behind = [], []
-    for row in rows:
-        entity = stored_entity(row)
-        if entity.last_seq > seq:
+    for row, source in zip(rows, sources(conn, rows), strict=True):
+        entity = with_source(row, source)
+        # An open call's row may have a title from after its `last_seq`.
+        if entity.last_seq > seq or (row[9] and entity.type == "tool_call"):
             entity = entity.unborn()
             behind.append(entity)
         elif row[9]:  # open
@@ -112,7 +153,7 @@ def page(conn: Connection, session: int, after: int, seq: int) -> list[Entity]:
     rows, size = [], 0
     for row in cursor:
         rows.append(row)
-        size += len(row[-2]) + len(row[-1] or "")
+        size += len(row[_BODY]) + len(row[_TEXT] or "") + (row[_SOURCE_BYTES] or 0)
         if size > PAGE_BYTES:
             break
     cursor.close()

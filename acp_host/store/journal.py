@@ -34,6 +34,9 @@ from acp_host.tasks import Signal
 _TIME_SLICE: Final = 0.002
 _MAX_WEIGHT: Final = 512 * 1024
 _ROW_WEIGHT: Final = 64
+# Whatever is logged must be fit to import.
+DEEPEST: Final = MAX_DEPTH + 20  # an update, inside all that a host may put around it
+MAX_EVENT_BYTES: Final = 128 * 1024 * 1024
 
 
 _random = Random()  # not os.urandom, which gives up the GIL at every call
@@ -83,6 +86,12 @@ def _check_blocks(kind: str, blocks: Any) -> None:
         )
 
 
+def _check_size(raw: bytes) -> bytes:
+    if len(raw) > MAX_EVENT_BYTES:
+        raise ValueError(f"An update may have at most {MAX_EVENT_BYTES:,} bytes")
+    return raw
+
+
 class Committer(Protocol):
     """What commits journals: `writer.Writer`."""
 
@@ -101,6 +110,7 @@ class Journal:
         self.on_commit: Callable[[list[Entry]], None] = lambda entries: None
         self.on_failure: Callable[[StoreError], None] = lambda error: None
         self.statuses = Statuses()
+        self.withheld = False  # whether an unlisted session is still kept from the feed
         self._writer = writer
         self._state = tip.state.copy()
         self._pending = Batch(tip, [])
@@ -125,6 +135,8 @@ class Journal:
     ) -> bool:
         """Add a plain text chunk. Returns whether the producer should now call `pace`."""
         run = self._run
+        if len(text) > _MAX_WEIGHT:
+            _check_size(dumps(text))
         self._weight += len(text) + _ROW_WEIGHT
         if (
             run is not None
@@ -158,7 +170,11 @@ class Journal:
         elif kind in ("tool_call_update", "tool_call_content_chunk", "compaction_update"):
             self._track_status(child, update)
         update = wrap(child, update)
-        raw = dumps(update)
+        raw = _check_size(dumps_within(update, DEEPEST))
+        if (
+            "\ufffd".encode() in raw
+        ):  # it may stand for half a surrogate pair, which no column takes
+            update = loads(raw)
         was_in_turn = self.state.in_turn
         event = Event(*self._stamp(update["sessionUpdate"], update, own_id), actor, update, raw)
         self._state.apply(event)
@@ -195,6 +211,13 @@ class Journal:
         self._writer.schedule(self)
         self._writer.hurry()
 
+    async def announce(self) -> None:
+        """Let the feed have the session, now that it has its ID for good."""
+        self.withheld = False
+        self._writer.schedule(self)
+        self._writer.hurry()
+        await self._wait_for(self._batches_taken + 1)
+
     async def pace(self) -> None:
         """Let the event loop run, and wait for the disk if too much is unsaved."""
         if self._weight > _MAX_WEIGHT:
@@ -213,6 +236,9 @@ class Journal:
         target = self._batches_taken + bool(self._pending.entries or self._pending.replies)
         if target > self._batches_taken:
             self._writer.hurry()
+        await self._wait_for(target)
+
+    async def _wait_for(self, target: int) -> None:
         await self._progress.until(lambda: self._batches_done >= target or self.failure)
         if self._batches_done < target:
             assert self.failure
@@ -223,6 +249,7 @@ class Journal:
     def take(self) -> Batch:
         self._end_run()
         batch, self._pending = self._pending, Batch(self.tip, [])
+        batch.withheld = self.withheld
         self._batches_taken += 1
         self._outpaces_disk = self._weight > _MAX_WEIGHT
         if self._outpaces_disk:

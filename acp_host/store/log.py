@@ -11,21 +11,26 @@ from acp_host.conversation.events import MAX_SEQ, MESSAGE_CHUNKS, Entry, Event, 
 from acp_host.conversation.fold import Key, is_chunk, key_of
 from acp_host.store import delta
 from acp_host.store.damage import DamagedRowError, stored_json
-from acp_host.store.database import MoreText
 from acp_host.store.errors import StoreError
-from acp_host.store.statement import Statement
+from acp_host.store.packing import MoreText, lane_of, unpacked
+from acp_host.store.statement import PAGE_BYTES, Statement, page_of
 from acp_host.store.tables import events, position
 
-PAGE_ROWS: Final = 4096
-PAGE_BYTES: Final = 2 * 1024 * 1024
+CHUNK_WEIGHT: Final = 256  # what a chunk adds to a page, for the frame that it becomes
 _REMEMBERED: Final = 16
 
-_RANGE = Statement(
-    select(events)
-    .where(events.c.key.between(bindparam("first"), bindparam("last")))
-    .order_by(events.c.key)
-    .suffix_with(f"LIMIT {PAGE_ROWS}")
+_COLUMNS: Final = "key, at, ref, text, turn, kind, message_id, actor, body, chunks, times"
+# A packed row has the key of its last chunk, so the row that reaches `last` may lie beyond it.
+# It is one statement because, in a write transaction, the next might see the tail packed.
+_PAGE = page_of(
+    f"SELECT {_COLUMNS} FROM events WHERE key >= :first AND key <= coalesce("
+    "(SELECT min(key) FROM events WHERE key >= :last AND key <= :end), :last)"
+    " UNION ALL SELECT key, at, ref, text, NULL, NULL, NULL, NULL, NULL, chunks, NULL FROM tail"
+    f" WHERE lane = :lane AND key >= :first AND key <= :end AND key - chunks < :last",
+    _COLUMNS,
+    f"coalesce(octet_length(body), octet_length(text)) + coalesce(chunks, 0) * {CHUNK_WEIGHT}",
 )
+_ROW = Statement(select(events).where(events.c.key == bindparam("key")))
 
 
 class LogEncoder:
@@ -33,6 +38,8 @@ class LogEncoder:
 
     def __init__(self) -> None:
         self._first_texts: FIFOCache[tuple[Any, ...], tuple[int, int]] = FIFOCache(_REMEMBERED)
+        self._like: tuple[Any, ...] = ()  # of the last run, which the next mostly continues
+        self._first_text = 0, 0
         self._versions: FIFOCache[Key | None, delta.Version] = FIFOCache(_REMEMBERED)
 
     def encode(self, session: int, entry: Entry, rows: list[Json], more: list[MoreText]) -> None:
@@ -42,14 +49,16 @@ class LogEncoder:
             rows.extend(self._event_row(session, event) for event in entry.events())
         else:
             like = (entry.kind, entry.message_id, entry.turn, entry.actor)
-            seq, texts = entry.seq, entry.texts
-            if like not in self._first_texts:
-                self._first_texts[like] = seq, entry.at
-                rows.append(_row(session, entry, text=texts[0]))
-                seq, texts = seq + 1, texts[1:]
+            texts = entry.texts
+            if like != self._like:
+                if like not in self._first_texts:
+                    self._first_texts[like] = entry.seq, entry.at
+                    rows.append(_row(session, entry, text=texts[0]))
+                    texts = texts[1:]
+                self._like, self._first_text = like, self._first_texts[like]
             if texts:
-                ref, at = self._first_texts[like]
-                more.append(MoreText(position(session, seq), entry.at - at, ref, texts))
+                ref, at = self._first_text
+                more.append((position(session, entry.last_seq), entry.at - at, ref, texts))
 
     def _event_row(self, session: int, event: Event) -> Json:
         if event.kind in MESSAGE_CHUNKS:
@@ -89,6 +98,8 @@ def _row(
         "message_id": entry.message_id,
         "actor": entry.actor,
         "body": body,
+        "chunks": 0,
+        "times": None,
     }
 
 
@@ -104,46 +115,68 @@ class LogReader:
     def page(self, conn: Connection, until: int = MAX_SEQ) -> list[Entry]:
         """The next entries, up to and including `until`. Empty at the end."""
         entries: list[Entry] = []
-        size, seq = 0, self.after
-        run: Run | None = None
-        run_like = None
-        cursor = self._rows(conn, seq + 1, until)
-        for key, at, ref, text, turn, kind, message_id, actor, body in cursor:
-            seq = key & MAX_SEQ
-            if body is not None:
-                run, raw = None, self._body(conn, seq, ref, body).encode()
-                try:
-                    entries.append(Event(seq, at, turn, message_id, actor, stored_json(raw), raw))
-                except (KeyError, TypeError) as error:  # JSON, but no update
-                    raise DamagedRowError(error) from None
-                size += len(raw)
-            elif run is not None and run_like == (ref, at, seq - len(run.texts)):
-                run.texts.append(text)
-                size += len(text)
-            else:
-                run_like = (seq, 0, seq) if ref is None else (ref, at, seq)
-                if ref is not None:
-                    _, first_at, _, _, turn, kind, message_id, actor, _ = self._first(conn, ref)
-                    at += first_at
-                run = Run(seq, at, turn, message_id, actor, kind, [text])
-                entries.append(run)
-                size += len(text)
-            if size > PAGE_BYTES:
-                break
-        cursor.close()
-        self.after = seq
+        size, base = 0, position(self.session, 0)
+        span = {"first": base + self.after + 1, "last": base + until, "end": base + MAX_SEQ}
+        cursor = _PAGE.run(conn, lane=lane_of(self.session), **span)
+        try:
+            for key, at, ref, text, turn, kind, message_id, actor, body, chunks, times in cursor:
+                last = key & MAX_SEQ
+                if (first := last + 1 - (chunks or 1)) > until:
+                    break
+                if body is not None:
+                    raw = self._body(conn, last, ref, body).encode()
+                    entries.append(Event(last, at, turn, message_id, actor, stored_json(raw), raw))
+                    size += len(raw)
+                elif ref is None:
+                    entries.append(Run(last, at, turn, message_id, actor, kind, [text]))
+                    size += len(text)
+                else:
+                    runs = unpacked(text, times) if chunks else [(0, [text])]
+                    self._add_runs(entries, self._first(conn, ref), first, at, runs, until)
+                    size += len(text) + (chunks or 0) * CHUNK_WEIGHT
+                if size > PAGE_BYTES:
+                    break
+        except (KeyError, TypeError) as error:  # JSON, but not what belongs there
+            raise DamagedRowError(error) from None
+        finally:
+            cursor.close()
+        self.after = entries[-1].last_seq if entries else self.after
         return entries
+
+    def _add_runs(
+        self,
+        entries: list[Entry],
+        like: Any,
+        seq: int,
+        at: int,
+        runs: list[tuple[int, list[str]]],
+        until: int,
+    ) -> None:
+        _, start, _, _, turn, kind, message_id, actor, *_ = like
+        for distance, texts in runs:
+            if wanted := texts[max(self.after + 1 - seq, 0) : max(until + 1 - seq, 0)]:
+                first, time = max(seq, self.after + 1), start + at + distance
+                entries.append(Run(first, time, turn, message_id, actor, kind, wanted))
+            seq += len(texts)
+
+    def whole_page(self, conn: Connection, until: int) -> list[Entry]:
+        """Like `page`, for a caller who knows that the log goes that far."""
+        expected = self.after + 1
+        if not (page := self.page(conn, until)) or page[0].seq != expected:
+            raise StoreError(f"Event {expected} is missing from the log. Run `acp-host verify`")
+        return page
 
     def entries(self, conn: Connection, until: int = MAX_SEQ) -> Iterator[Entry]:
         while self.after < until and (page := self.page(conn, until)):
             yield from page
 
-    def _rows(self, conn: Connection, first: int, last: int) -> Any:
-        session = self.session
-        return _RANGE.run(conn, first=position(session, first), last=position(session, last))
+    def update_at(self, conn: Connection, seq: int) -> str:
+        """The JSON of an update that is no plain chunk of text."""
+        row = self._referenced(conn, seq)
+        return self._body(conn, seq, row[2], row[8])
 
     def _referenced(self, conn: Connection, seq: int) -> Any:
-        for row in self._rows(conn, seq, seq).fetchall():
+        for row in _ROW.run(conn, key=position(self.session, seq)).fetchall():
             return row
         raise StoreError(f"Event {seq} is missing from the log")
 
@@ -156,11 +189,8 @@ class LogReader:
         if ref is not None:
             if ref >= seq:
                 raise StoreError(f"Event {seq} refers to a later one")
-            base = self._bodies.pop(ref, None)
-            if base is None:
-                row = self._referenced(conn, ref)
-                base = self._body(conn, ref, row[2], row[-1])
-                self._bodies.pop(ref, None)
+            base = self._bodies.get(ref) or self.update_at(conn, ref)
+            self._bodies.pop(ref, None)
             body = delta.apply(base, body)
         if len(body) >= delta.MIN_BYTES:
             self._bodies[seq] = body

@@ -14,18 +14,18 @@ from sqlalchemy import (
     cast,
     column,
     create_engine,
-    event,
     func,
     select,
     text,
 )
 from sqlalchemy import table as table_clause
 from sqlalchemy.dialects.postgresql import TSQUERY, insert
-from sqlalchemy.exc import ArgumentError
 
 from acp_host.codec import dumps_text
-from acp_host.store.database import Advance, Database, MoreText, Reindex, execute
+from acp_host.store.database import Advance, Database, Reindex, execute
 from acp_host.store.errors import StoreError
+from acp_host.store.postgres_address import display_name, parameters
+from acp_host.store.postgres_schema import Schemas, choose, quoted
 from acp_host.store.statement import Statement
 
 _CHANNEL: Final = "acp_host"
@@ -33,10 +33,23 @@ _SCHEMA_LOCK: Final = -0x6163705F686F7374
 _MAX_NOTIFIED: Final = 500  # sessions; a payload must stay under 8,000 bytes
 _TERMS_PER_ROW: Final = 4000  # a tsvector must stay under 1 MB
 
+_DEFAULTS: Final[dict[str, Any]] = {"connect_timeout": 10, "tcp_user_timeout": 30_000}
+_FORCED: Final[dict[str, Any]] = {"client_encoding": "utf8", "autocommit": True}
+_OUTAGES: Final = ("08", "25", "53", "55", "57", "58")  # classes of SQLSTATE
+_PUBLIC: Final = """
+    SELECT 'VIEW ' || oid::regclass FROM pg_class WHERE relkind = 'v' AND relname ~ '^acp_'
+    AND relnamespace = quote_ident(current_schema)::regnamespace
+    UNION ALL SELECT 'FUNCTION ' || oid::regprocedure FROM pg_proc WHERE proname ~ '^acp_'
+    AND pronamespace = quote_ident(current_schema)::regnamespace
+"""
+
 _SETTINGS: Final = """
     SET lock_timeout = '30s';
     SELECT set_config('synchronous_commit', 'on', false)
-    WHERE current_setting('synchronous_commit') = 'off'
+    WHERE current_setting('synchronous_commit') = 'off';
+    SELECT set_config(name, 'lz4', false) FROM pg_settings
+    WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals);
+    SET jit = off
 """
 # A paused process must not keep a session's row locked against its successor.
 _BEGIN_WRITE: Final = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '10s'"
@@ -56,14 +69,24 @@ _ADVANCE = Statement(
         " RETURNING sessions.key"
     )
 )
-_INSERT_TEXT = Statement(
+# Positions are drawn in one order and committed in another, and a reader that passed one which was
+# still on its way would never see it. So a writer first takes a lock, which nobody waits for, whose
+# number is below its position. A reader stops at the lowest such lock.
+_SEQUENCE: Final = "commits_position_seq"
+_LOCKS: Final = f"((CAST(CAST('{_SEQUENCE}' AS regclass) AS bigint) & 16383 | 16384) << 48)"
+_ADD_COMMIT = Statement(
     text(
-        "INSERT INTO events (key, at, ref, text)"
-        " SELECT run.key + chunk.number - 1, run.at, run.ref, chunk.text"
-        " FROM json_to_recordset(CAST(:runs AS json))"
-        " AS run (key bigint, at bigint, ref bigint, texts text[]),"
-        " unnest(run.texts) WITH ORDINALITY AS chunk (text, number)"
+        "WITH locked AS MATERIALIZED"
+        f" (SELECT pg_advisory_xact_lock_shared({_LOCKS} + last_value - 1) FROM {_SEQUENCE})"
+        " INSERT INTO commits (spans) SELECT :spans FROM locked RETURNING position"
     )
+)
+_LAST_DRAWN: Final = f"SELECT last_value - (NOT is_called)::int FROM {_SEQUENCE}"
+_LOWEST_LOCK: Final = (
+    f"SELECT min(number) FROM (SELECT (classid::bigint << 32 | objid::bigint) # {_LOCKS} AS number"
+    " FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1"
+    " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())) held"
+    " WHERE number >> 48 = 0"
 )
 _UNINDEX = Statement(text("DELETE FROM search WHERE entity = :key"))
 _INDEX = Statement(
@@ -93,23 +116,38 @@ class Postgres(Database):
     def __init__(self, address: str) -> None:
         super().__init__()
         try:
-            self.engine = create_engine(
-                f"postgresql+psycopg://{address}",
-                isolation_level="AUTOCOMMIT",
-                pool_pre_ping=True,
-                pool_size=10,
-                use_native_hstore=False,
-                connect_args={"connect_timeout": 10, "tcp_user_timeout": 30_000},
-            )
+            self._parameters = _DEFAULTS | parameters(address) | _FORCED
         except ImportError:
             raise StoreError("PostgreSQL needs the 'postgres' extra of acp-host") from None
-        except (ArgumentError, ValueError):
-            raise StoreError("The PostgreSQL URL is malformed") from None
-        event.listen(self.engine, "connect", lambda conn, _: conn.execute(_SETTINGS))
-        url = self.engine.url.set(drivername="postgresql")
-        self.name = str(url.difference_update_query(["password", "sslpassword"]))
+        self.name = display_name(self._parameters)
+        self._schemas: Schemas | None = None
+        self.engine = create_engine(
+            "postgresql+psycopg://",
+            creator=self._connect,
+            isolation_level="AUTOCOMMIT",
+            pool_pre_ping=True,
+            pool_size=10,
+            use_native_hstore=False,
+        )
         self._sender = secrets.token_hex(8)
         self._listener: Any = None
+
+    def _connect(self) -> Any:
+        import psycopg
+
+        conn = psycopg.connect(**self._parameters)
+        try:
+            self._schemas = self._schemas or choose(conn, self.name)
+            conn.execute(f"SET search_path = {quoted(self._schemas.tables)}; {_SETTINGS}")
+        except BaseException:
+            conn.close()
+            raise
+        return conn
+
+    def _is_outage(self, error: Exception) -> bool:
+        state = getattr(error, "sqlstate", None)
+        is_lost = isinstance(error, self.engine.dialect.loaded_dbapi.OperationalError)
+        return state.startswith(_OUTAGES) if state else is_lost
 
     def close(self) -> None:
         if self._listener is not None:
@@ -142,7 +180,19 @@ class Postgres(Database):
 
     def lock_schema(self, conn: Connection) -> None:
         execute(conn, "SET LOCAL idle_in_transaction_session_timeout = 0")
-        execute(conn, f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
+        execute(conn, f"SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
+        execute(conn, "SET LOCAL lock_timeout = '30s'")
+        assert self._schemas
+        if execute(conn, "SELECT current_schema").fetchone() == (None,):
+            execute(conn, f"CREATE SCHEMA {quoted(self._schemas.tables)}")
+        if "sessions" in self.table_names(conn):
+            execute(conn, "LOCK sessions")
+
+    def finish_migration(self, conn: Connection) -> None:
+        assert self._schemas
+        if self._schemas.home != self._schemas.tables:
+            for (public,) in execute(conn, _PUBLIC).fetchall():
+                execute(conn, f"ALTER {public} SET SCHEMA {quoted(self._schemas.home)}")
 
     def insert(self, table: Table) -> Any:
         return insert(table)
@@ -152,15 +202,20 @@ class Postgres(Database):
         keys = "{" + ",".join(str(move.key) for move in moves) + "}"
         return {key for (key,) in _ADVANCE.run(conn, moves=rows, keys=keys)}
 
-    def insert_text(self, conn: Connection, runs: Sequence[MoreText]) -> None:
-        if runs:
-            _INSERT_TEXT.run(conn, runs=dumps_text([run._asdict() for run in runs]))
+    def add_commit(self, conn: Connection, spans: str) -> int:
+        return int(_ADD_COMMIT.run(conn, spans=spans).fetchone()[0])
+
+    def horizon(self) -> int:
+        with self.read() as conn:  # in this order; a snapshot hides neither sequences nor locks
+            (drawn,) = execute(conn, _LAST_DRAWN).fetchone()
+            (lowest,) = execute(conn, _LOWEST_LOCK).fetchone()
+        return int(drawn if lowest is None else min(drawn, lowest))
 
     def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None:
-        _UNINDEX.run_many(conn, [{"key": change.key} for change in changes if change.old_terms])
+        _UNINDEX.run_many(conn, [{"key": change.key} for change in changes if change.replaces])
         rows = [
             {"key": key, "terms": " ".join(terms[start : start + _TERMS_PER_ROW])}
-            for key, _, terms in changes
+            for key, terms, _ in changes
             for start in range(0, len(terms), _TERMS_PER_ROW)
         ]
         _INDEX.run_many(conn, rows)

@@ -9,15 +9,18 @@ from sqlalchemy import Connection
 
 from acp_host.codec import Json, dumps_text, storable
 from acp_host.conversation import asks
-from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES, Entry, Event, Fact
+from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES, Entry, Event, Fact, unwrap
 from acp_host.conversation.fold import Entity, Key, is_chunk, key_of
 from acp_host.conversation.state import State
-from acp_host.store import history, tables
-from acp_host.store.database import Database, Reindex
+from acp_host.store import history, indexing, tables
+from acp_host.store.database import Database
+from acp_host.store.history import Source
 from acp_host.store.statement import BulkInsert, Statement, inserting, updating
-from acp_host.store.terms import searchable, terms
+from acp_host.store.terms import searchable
 
 _CACHED: Final = 32
+_WITH_CONTENT: Final = {*MESSAGE_TYPES, "tool_call"}
+_PROGRESS: Final = {"sessionUpdate", "toolCallId", "title", "status", "kind", "locations", "_meta"}
 
 SUMMARY_COLUMNS: Final = (
     *("busy", "owner", "cwd", "directories", "title", "backend", "forked_from"),
@@ -33,7 +36,10 @@ _SUMMARIZE = updating(tables.sessions, *SUMMARY_COLUMNS)
 _ADD_STATE = inserting(tables.states)
 _SET_STATE = updating(tables.states, "body")
 _ADD_ENTITY = BulkInsert(tables.entities)
-_SET_ENTITY = updating(tables.entities, "last_seq", "updated_at", "open", "status", "body", "text")
+_SET_ENTITY = updating(
+    tables.entities,
+    *("last_seq", "updated_at", "open", "status", "body", "text", "source", "source_bytes"),
+)
 _START_TURN = inserting(tables.turns, "session", "turn", *_TURN_START)
 _METER_TURN = updating(tables.turns, *_TURN_USAGE)
 _END_TURN = updating(tables.turns, *_TURN_END)
@@ -52,14 +58,13 @@ class Changes:
 
     def __init__(self) -> None:
         self.rows: defaultdict[Statement, list[Json]] = defaultdict(list)
-        self.index: list[Reindex] = []
+        self.texts: list[indexing.Text] = []
 
     def write(self, database: Database, conn: Connection) -> None:
         for statement in _ORDER:
             if statement in self.rows:
                 statement.run_many(conn, self.rows[statement])
-        if self.index:
-            database.reindex(conn, self.index)
+        indexing.index_or_defer(database, conn, self.texts)
 
 
 @dataclass(slots=True)
@@ -67,15 +72,18 @@ class _Slot:
     entity: Entity
     indexed: str | None  # the searchable text of its stored row; None if there is no row yet
     settled_before: bool = False
-    # The row and text that an open entity had before its chunks. None if they began it.
-    before_chunks: tuple[Json, str] | None = None
+    source: Source | None = None  # its latest large update
+    # While it is open: as its row has it, without the chunks. None if they began it.
+    before_chunks: Entity | None = None
 
 
 class Projector:
     """Projects one session. Chunks are not written one by one, but when their entity settles."""
 
-    def __init__(self, state: State, chain: bytes) -> None:
+    def __init__(self, state: State, chain: bytes, log: Connection | None = None) -> None:
+        """`log` has the events, if the projections are written somewhere else."""
         self.state = state
+        self._log = log
         self.minted: Container[str] = ()  # IDs that the next entries are the first to use
         self._chain = chain
         self._saved_state = "" if state.head else None
@@ -98,9 +106,9 @@ class Projector:
         only_chunks = True
         for entry, chain in zip(entries, chains, strict=True):
             starts_turn = entry.turn is not None and entry.turn > self.state.turns
+            chunk = is_chunk(entry)
             if starts_turn:
                 self._start_turn(session, entry, changes)
-            chunk = is_chunk(entry)
             if key := key_of(entry):
                 self._fold(conn, session, key, entry, chunk)
             elif isinstance(entry, Event):
@@ -132,26 +140,45 @@ class Projector:
 
     def _resume(self, conn: Connection, session: int) -> None:
         for row in history.open_rows(conn, session):
-            entity = history.stored_entity(row)
-            self._open[entity.key] = _Slot(entity, searchable(entity))
+            slot = self._stored(conn, row)
+            slot.before_chunks = slot.entity.copy()
+            self._open[slot.entity.key] = slot
         self._slots.update(self._open)
         history.catch_up(conn, session, [s.entity for s in self._slots.values()], self.state.head)
         self._resumed = True
 
     def _fold(self, conn: Connection, session: int, key: Key, entry: Entry, chunk: bool) -> None:
         slot = self._slots.get(key) or self._load(conn, session, key, entry)
-        if not chunk:
-            self._settle(key, slot)
+        if not chunk and isinstance(entry, Event):
+            self._take_update(key, slot, entry)
         elif key not in self._open:
             self._open[key] = self._due[key] = slot
             if slot.settled_before:
-                slot.before_chunks = _stored_form(session, slot.entity, True)
+                slot.before_chunks = slot.entity.copy()
         slot.entity.apply(entry)
+
+    def _take_update(self, key: Key, slot: _Slot, event: Event) -> None:
+        update = unwrap(event.update)[1]
+        is_progress = key[1] == "tool_call" and update.keys() <= _PROGRESS
+        if slot.before_chunks and is_progress and update.get("status") not in FINAL_STATUSES:
+            # Settling would write all of its output again at each new title.
+            slot.before_chunks.absorb(update)
+            slot.before_chunks.updated_at = event.at
+            self._due[key] = slot
+            return
+        self._settle(key, slot)
+        if len(event.raw) >= history.LARGE and not key[0] and key[1] in _WITH_CONTENT:
+            slot.source = Source(event.seq, len(event.raw), update)
+
+    def _stored(self, conn: Connection, row: Any) -> _Slot:
+        (source,) = history.sources(self._log or conn, [row])
+        entity = history.with_source(row, source)
+        return _Slot(entity, searchable(entity), source=source)
 
     def _load(self, conn: Connection, session: int, key: Key, entry: Entry) -> _Slot:
         if key[2] not in self.minted and (row := history.stored_row(conn, session, key)):
-            entity = history.stored_entity(row)
-            slot = _Slot(entity, searchable(entity), settled_before=True)
+            slot = self._stored(conn, row)
+            slot.settled_before = True
         else:
             slot = _Slot(Entity.begun_by(key, entry), None)
         # Something new usually means that what came before is complete. An entity that proves
@@ -173,17 +200,14 @@ class Projector:
 
     def _write_entities(self, session: int, changes: Changes) -> None:
         for key, slot in self._due.items():
-            entity = slot.entity
-            if key in self._open:
-                row, text = slot.before_chunks or _stored_form(session, entity.unborn(), True)
-                slot.before_chunks = None
-            else:
-                row, text = _stored_form(session, entity, False)
-                if entity.type in MESSAGE_TYPES or row["status"] in FINAL_STATUSES:
-                    del self._slots[key]
+            is_open = key in self._open
+            entity = (slot.before_chunks or slot.entity.unborn()) if is_open else slot.entity
+            row = history.entity_row(session, entity, is_open, slot.source)
+            if not is_open and (entity.type in MESSAGE_TYPES or row["status"] in FINAL_STATUSES):
+                del self._slots[key]
             changes.rows[_ADD_ENTITY if slot.indexed is None else _SET_ENTITY].append(row)
-            if text != (old := slot.indexed or ""):
-                changes.index.append(Reindex(row["key"], terms(old) if old else [], terms(text)))
+            if (text := searchable(entity)) != (slot.indexed or ""):
+                changes.texts.append((row["key"], self.state.head, text, bool(slot.indexed)))
             slot.indexed = text
         self._due = {}
         kept = _CACHED if self.state.in_turn else 0
@@ -248,12 +272,6 @@ class Projector:
                     "decided_at": event.at,
                 }
             )
-
-
-def _stored_form(session: int, entity: Entity, is_open: bool) -> tuple[Json, str]:
-    """An entity's row, and the text by which that row is found."""
-    row = history.entity_row(session, entity, is_open)
-    return row, row["text"] if entity.type in MESSAGE_TYPES else searchable(entity)
 
 
 def summary(state: State) -> Json:

@@ -8,21 +8,20 @@ from datetime import datetime
 from types import SimpleNamespace
 from typing import Any, Final, Literal
 
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, or_, select, tuple_
+from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, tuple_
 
 from acp_host.codec import dumps_text, storable
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
 from acp_host.conversation.events import to_datetime
+from acp_host.conversation.fold import MAX_ID_BYTES
 from acp_host.conversation.state import State, snapshot_fields
-from acp_host.store import agents, history, tables
+from acp_host.store import agents, history
 from acp_host.store.append import Tip
 from acp_host.store.damage import DamagedRowError, stored_json
-from acp_host.store.database import Database, Reindex
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.log import LogReader
 from acp_host.store.statement import Statement
-from acp_host.store.tables import entities, events, in_session, sessions, states, turns
-from acp_host.store.terms import searchable, terms
+from acp_host.store.tables import sessions, states, turns
 
 PAGE_SIZE: Final = 100
 Archived = Literal["exclude", "include", "only"]
@@ -33,9 +32,12 @@ HAS_TITLE: Final = sessions.c.title.is_not(None)
 _INFO: Final = select(sessions, *agents.LATEST)
 
 _CURSOR: Final = re.compile(r"(\d{1,15})\.(\d{1,10})", re.ASCII)
+_KEY = Statement(select(sessions.c.key).where(sessions.c.session_id == bindparam("session_id")))
 _TIP = Statement(
     select(
-        *sessions.c["key", "head", "chain", "epoch", "holder", "imported", "updated_at"],
+        *sessions.c[
+            "key", "head", "chain", "epoch", "holder", "imported", "unlisted", "updated_at"
+        ],
         states.c.body,
     )
     .outerjoin(states, states.c.session == sessions.c.key)
@@ -95,7 +97,7 @@ def load_tip(conn: Connection, session_id: str) -> Tip:
     rows = _TIP.run(conn, session_id=storable(session_id)).fetchall()
     if not rows:
         raise UnknownSessionError(session_id)
-    key, head, chain, epoch, holder, imported, updated_at, body = rows[0]
+    key, head, chain, epoch, holder, imported, unlisted, updated_at, body = rows[0]
     last = LogReader(key, head - 1).page(conn, head)
     if body is None or not last:
         raise StoreError(f"Session {session_id} is damaged; run `acp-host verify`")
@@ -105,14 +107,13 @@ def load_tip(conn: Connection, session_id: str) -> Tip:
         state = state_at(conn, key, head) if fields is None else State(**fields | latest)
     except (AttributeError, TypeError) as error:
         raise DamagedRowError(error) from None
-    return Tip(session_id, key, state, chain, epoch, holder, imported or 0)
+    return Tip(session_id, key, state, chain, epoch, holder, imported or 0, bool(unlisted))
 
 
 def key_of(conn: Connection, session_id: str) -> int:
-    key: int | None = conn.scalar(select(sessions.c.key).where(sessions.c.session_id == session_id))
-    if key is None:
-        raise UnknownSessionError(session_id)
-    return key
+    for (key,) in _KEY.run(conn, session_id=storable(session_id)).fetchall():
+        return int(key)
+    raise UnknownSessionError(session_id)
 
 
 def state_at(conn: Connection, session: int, seq: int) -> State:
@@ -130,7 +131,7 @@ def id_spellings(typed: str) -> tuple[str, str]:
 
 
 def id_begins_with(typed: str) -> ColumnElement[bool]:
-    lowered = func.lower(sessions.c.session_id)
+    lowered, typed = func.lower(sessions.c.session_id), typed[: 2 * MAX_ID_BYTES]
     exact = sessions.c.session_id == storable(typed).strip()  # SQLite lowers only ASCII
     return or_(exact, *(lowered.startswith(each, autoescape=True) for each in id_spellings(typed)))
 
@@ -229,32 +230,3 @@ def prompt_with_key(conn: Connection, session: int, idempotency_key: str) -> str
     )
     prompt_id: str | None = conn.scalar(query)
     return prompt_id
-
-
-def drop_projections(database: Database, conn: Connection, session: int) -> None:
-    own = in_session(entities.c.key, session)
-    after = 0
-    while rows := conn.execute(
-        select(entities)
-        .where(own, entities.c.key > after)
-        .order_by(entities.c.key)
-        .limit(history.PAGE_ENTITIES)
-    ).all():
-        indexed = [(row.key, terms(searchable(history.stored_entity(row)))) for row in rows]
-        database.reindex(conn, [Reindex(key, old_terms, []) for key, old_terms in indexed])
-        after = rows[-1].key
-    for table in tables.PROJECTIONS:
-        conn.execute(delete(table).where(own if table is entities else table.c.session == session))
-
-
-def erase(database: Database, conn: Connection, session: int) -> None:
-    """Remove every row of a session, as if it had never been."""
-    named = select(sessions.c.session_id).where(sessions.c.key == session)
-    conn.execute(delete(tables.agent_sessions).where(tables.agent_sessions.c.session_id.in_(named)))
-    # First, because the database refuses to delete the events of a session that exists.
-    conn.execute(delete(sessions).where(sessions.c.key == session))
-    drop_projections(database, conn, session)
-    conn.execute(delete(events).where(in_session(events.c.key, session)))
-    for table in (tables.inbox, tables.presence):
-        conn.execute(delete(table).where(table.c.session == session))
-    database.notify(conn, [session])

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, cast
 from weakref import WeakSet
 
 from sqlalchemy import Connection, Select, Table, column, create_engine, select, table, text
@@ -15,20 +15,24 @@ from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.pool import QueuePool
 
 from acp_host.codec import dumps_text, loads
-from acp_host.store.database import Advance, Database, MoreText, Reindex, execute
-from acp_host.store.errors import NoDatabaseError, StoreError
-from acp_host.store.statement import EACH_ROW, Statement
+from acp_host.store.database import Advance, Database, Reindex, execute
+from acp_host.store.errors import NoDatabaseError, StoreError, UnavailableError
+from acp_host.store.sqlite_files import WAL_BYTES, Files
+from acp_host.store.statement import Statement
 
 BUSY_TIMEOUT: Final = 30.0
 _POLL_INTERVAL: Final = 0.01
 _QUIET_POLL_INTERVAL: Final = 0.05
 _QUIET_AFTER: Final = 10.0  # seconds with no commit by another process
+_CHECKPOINT_AFTER: Final = 1.0  # seconds with no commit by this one
+_OUTAGES: Final = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PERM")
 
-_PRAGMAS: Final = """
+_PRAGMAS: Final = f"""
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
     PRAGMA secure_delete = ON;
-    PRAGMA journal_size_limit = 16777216;
+    PRAGMA wal_autocheckpoint = 0;
+    PRAGMA journal_size_limit = {WAL_BYTES};
 """
 # Each step of a statement waits for the GIL, so many rows travel as one JSON value.
 _MOVABLE = Statement(
@@ -45,18 +49,13 @@ _ADVANCE = Statement(
         " FROM json_each(:heads) AS move WHERE sessions.key = json_extract(value, '$[0]')"
     )
 )
-_INSERT_TEXT = Statement(
+_ADD_COMMIT = Statement(text("INSERT INTO commits (spans) VALUES (:spans)"))
+_INDEX = Statement(
     text(
-        f"{EACH_ROW}, run (key, at, ref, whole) AS MATERIALIZED ("
-        " SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'),"
-        " json_extract(value, '$[2]'), value FROM each_row)"
-        " INSERT INTO events (key, at, ref, text) SELECT run.key + chunk.key, at, ref, value"
-        " FROM run, json_each(whole, '$[3]') AS chunk"
+        "INSERT INTO search (rowid, terms)"
+        " SELECT CAST(key AS INTEGER), value FROM json_each(:terms)"
     )
 )
-_BY_KEY: Final = "CAST(key AS INTEGER), value FROM json_each(:terms)"
-_UNINDEX = Statement(text(f"INSERT INTO search (search, rowid, terms) SELECT 'delete', {_BY_KEY}"))
-_INDEX = Statement(text(f"INSERT INTO search (rowid, terms) SELECT {_BY_KEY}"))
 _search = table("search", column("rowid"), column("search"))
 _opened: "WeakSet[Sqlite]" = WeakSet()
 
@@ -79,7 +78,7 @@ class Sqlite(Database):
     _begin_read = "BEGIN"
     death_grace = 0.0
 
-    def __init__(self, path: str, create: bool) -> None:
+    def __init__(self, path: str, create: bool, use_reserve: bool = False) -> None:
         super().__init__()
         if path in ("", ":memory:"):
             raise StoreError("The database must be a file: a log in memory would not last")
@@ -87,7 +86,11 @@ class Sqlite(Database):
             raise StoreError(f"SQLite 3.35 or later is needed; Python has {sqlite3.sqlite_version}")
         self.path = Path(path).expanduser().resolve()
         self.name = str(self.path)
-        self._lock_folder = Path(f"{self.path}-hosts")
+        self.files = Files(self.path)
+        self.is_short_of_room = False
+        self._lock_folder = self.files.folder
+        self._checkpointer: sqlite3.Connection | None = None
+        self._written_at: float | None = None  # if the WAL has had a commit since its checkpoint
         self._data_version: int | None = None
         self._quiet_at = 0.0
         self._frozen_as: tuple[int, bool] | None = None
@@ -102,12 +105,14 @@ class Sqlite(Database):
         )
         with self.explained():
             if create:
-                self._create_file()
+                self.files.create()
             elif not self.path.exists():
                 raise NoDatabaseError(self.name, f"There is no database at {self.path}")
             if self.path.stat().st_size == 1:  # SQLite would take it for empty, and overwrite it
                 raise StoreError(f"{self.path}: file is not a database")
             self._allow_for_permissions()
+            self.files.remember(self.path)
+            self.is_short_of_room = use_reserve and self.files.use_reserve()
 
     def _allow_for_permissions(self) -> None:
         """Even a reader needs two files beside the database, which SQLite makes in its mode."""
@@ -119,11 +124,16 @@ class Sqlite(Database):
                     with suppress(OSError):
                         os.chmod(side, self.path.stat().st_mode & 0o777)
 
+    @property
+    def _pool(self) -> QueuePool:
+        return cast(QueuePool, self.engine.pool)
+
     def _stamp(self) -> tuple[int, bool]:
         return self.path.stat().st_mtime_ns, Path(f"{self.path}-wal").exists()
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
+        self._check_in_place()
         with super().read() as conn:
             yield conn
             if self._frozen_as and self._frozen_as != self._stamp():
@@ -131,13 +141,55 @@ class Sqlite(Database):
                     f"{self.path} changed while it was open in a read-only folder; open it again"
                 )
 
-    def _create_file(self) -> None:
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Exclusive, because closing an existing file would drop this process's locks on it.
-        with suppress(FileExistsError):
-            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        try:
+            with super().write() as conn:
+                yield conn
+        finally:
+            if self.files.are_lost or self.files.wal_bytes > WAL_BYTES:
+                self._checkpoint()
+
+    def _commit(self, conn: Connection) -> None:
+        self._check_in_place()
+        super()._commit(conn)
+        self._written_at = time.monotonic()
+
+    def _check_in_place(self) -> None:
+        with self.explained():
+            self.files.look()
+        if self.files.are_lost:
+            raise UnavailableError(
+                f"{self.path} was moved, deleted or replaced while it was in use. "
+                "Restart the editor or the host"
+            )
+
+    def _checkpoint(self) -> None:
+        """Copy the WAL into the database, unless that has to wait. Save it, if the file is lost."""
+        with self._write_lock, suppress(StoreError), self.explained():
+            if self._write_conn is None:
+                return
+            execute(self._write_conn, "BEGIN IMMEDIATE")
+            try:
+                is_whole = self.copy_wal()
+            finally:
+                self._roll_back(self._write_conn)
+            if is_whole:
+                self._written_at = None
+                (self.files.remove_wal if self.files.are_lost else self.files.keep_reserve)()
+
+    def copy_wal(self) -> bool:
+        """Checkpoint, and return whether no reader held part of the WAL back.
+
+        Only in a write transaction: before SQLite 3.51.3, a checkpoint that races another
+        connection's commit can corrupt the database. SQLite's own checkpoints are off.
+        """
+        assert self._checkpointer
+        busy, frames, copied = self._checkpointer.execute("PRAGMA wal_checkpoint").fetchone()
+        return bool(not busy and frames == copied)
 
     def _connect(self) -> sqlite3.Connection:
+        self._check_in_place()
         uri = f"{self.path.as_uri()}?{'mode=ro&immutable=1' if self._frozen_as else 'mode=rw'}"
         conn = sqlite3.connect(uri, timeout=BUSY_TIMEOUT, uri=True, check_same_thread=False)
         try:
@@ -148,16 +200,44 @@ class Sqlite(Database):
         return conn
 
     def close(self) -> None:
-        held = list(self._locks)
         super().close()
         _opened.discard(self)
-        for host_id in held:
-            self.discard_lock(host_id)
+
+    def disconnect(self) -> None:
+        with suppress(OSError):
+            self.files.look()
+        if self.files.are_lost or self._written_at:
+            self._checkpoint()
+        super().disconnect()
+
+    def _writer(self) -> Connection:
+        if self._write_conn is None or self._write_conn.invalidated:
+            self._close_writer()
+            self._checkpointer = self._connect()  # now, as it cannot be opened once a file is lost
+            # SQLite's own waits grow to 100 ms, in which a long job would take the lock again.
+            execute(super()._writer(), "PRAGMA busy_timeout = 3")
+            self.files.remember(self.files.wal, self.files.shm)
+        return super()._writer()
+
+    def _close_writer(self) -> None:
+        if self._checkpointer:
+            self._checkpointer.close()
+            self._checkpointer = None
+            self.files.forget_wal()
+        super()._close_writer()
 
     def _begin_write(self) -> Connection:
-        conn = self._writer()
-        execute(conn, "BEGIN IMMEDIATE")
-        return conn
+        conn, deadline = self._writer(), time.monotonic() + BUSY_TIMEOUT
+        while True:
+            try:
+                execute(conn, "BEGIN IMMEDIATE")
+                return conn
+            except sqlite3.OperationalError as error:
+                if "locked" not in str(error) or time.monotonic() > deadline:
+                    raise
+
+    def _is_outage(self, error: Exception) -> bool:
+        return any(f"SQLITE_{name}" in getattr(error, "sqlite_errorname", "") for name in _OUTAGES)
 
     def table_names(self, conn: Connection) -> set[str]:
         return {name for (name,) in execute(conn, "SELECT name FROM sqlite_master")}
@@ -183,6 +263,9 @@ class Sqlite(Database):
     def lock_schema(self, conn: Connection) -> None:
         """A write transaction already excludes every other."""
 
+    def finish_migration(self, conn: Connection) -> None:
+        """A file has but one place for them."""
+
     def insert(self, table: Table) -> Any:
         return insert(table)
 
@@ -194,16 +277,16 @@ class Sqlite(Database):
         _ADVANCE.run(conn, heads=heads, chains=b"".join([move.chain for move in moves]))
         return keys
 
-    def insert_text(self, conn: Connection, runs: Sequence[MoreText]) -> None:
-        if runs:
-            _INSERT_TEXT.run(conn, rows=dumps_text([*map(tuple, runs)]))
+    def add_commit(self, conn: Connection, spans: str) -> int:
+        return int(_ADD_COMMIT.run(conn, spans=spans).lastrowid)
+
+    def horizon(self) -> int:
+        with self.read() as conn:
+            return int(execute(conn, "SELECT max(position) FROM commits").fetchall()[0][0] or 0)
 
     def reindex(self, conn: Connection, changes: Sequence[Reindex]) -> None:
         # FTS5 writes a segment whenever row IDs go backwards, so keep them in order.
-        ordered = sorted(changes)
-        if old := {str(key): " ".join(terms) for key, terms, _ in ordered if terms}:
-            _UNINDEX.run(conn, terms=dumps_text(old))
-        if new := {str(key): " ".join(terms) for key, _, terms in ordered if terms}:
+        if new := {str(key): " ".join(terms) for key, terms, _ in sorted(changes) if terms}:
             _INDEX.run(conn, terms=dumps_text(new))
 
     def matching(self, terms: Sequence[str], prefixes: Collection[str] = ()) -> Select[Any]:
@@ -217,8 +300,17 @@ class Sqlite(Database):
         deadline = time.monotonic() + timeout
         interval = _POLL_INTERVAL if time.monotonic() < self._quiet_at else _QUIET_POLL_INTERVAL
         while not stop.wait(interval) and time.monotonic() < deadline:
+            self.files.look()
+            is_quiet = self._written_at and time.monotonic() > self._written_at + _CHECKPOINT_AFTER
+            if is_quiet or self.files.are_lost:  # so that the file alone has it all
+                self._checkpoint()
+            if self.is_resting and (self._write_conn or self._pool.checkedin()):
+                self._data_version = None
+                self.disconnect()
             # Asked on the writing connection, it does not count this process's own commits.
             with self._write_lock, self.explained():
+                if self.is_resting or self.files.are_lost:
+                    continue
                 (version,) = execute(self._writer(), "PRAGMA data_version").fetchone()
             if version != self._data_version:
                 if self._data_version is not None:

@@ -20,6 +20,8 @@ from sqlalchemy import (
 
 from acp_host.codec import dumps_text
 
+PAGE_ROWS: Final = 1024
+PAGE_BYTES: Final = 2 * 1024 * 1024
 _WORTH_BULK: Final = 16
 _TOO_BIG: Final = 2 * 1024 * 1024  # to be worth copying into an array and out again
 
@@ -28,8 +30,8 @@ EACH_ROW: Final = "WITH each_row AS MATERIALIZED (SELECT value FROM json_each(:r
 
 
 class Statement:
-    def __init__(self, statement: ClauseElement) -> None:
-        self._statement = statement
+    def __init__(self, statement: ClauseElement | None = None, **by_dialect: ClauseElement) -> None:
+        self._statements = {"sqlite": statement, "postgresql": statement} | by_dialect
         self._compiled: dict[str, str] = {}
 
     def run(self, conn: Connection, **params: Any) -> Any:
@@ -46,9 +48,23 @@ class Statement:
     def _sql(self, conn: Connection) -> str:
         sql = self._compiled.get(conn.dialect.name)
         if sql is None:
-            sql = str(self._statement.compile(dialect=conn.dialect))
+            statement = self._statements[conn.dialect.name]
+            assert statement is not None
+            sql = str(statement.compile(dialect=conn.dialect))
             self._compiled[conn.dialect.name] = sql
         return sql
+
+
+def page_of(rows: str, columns: str, weight: str) -> Statement:
+    """The first rows of a query, by `key`, for a caller who stops once they weigh `PAGE_BYTES`.
+
+    PostgreSQL sends all that is selected, so it is told where to stop too.
+    """
+    limited = f"{rows} ORDER BY key LIMIT {PAGE_ROWS}"
+    before = f"sum({weight}) OVER (ORDER BY key ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
+    weighed = f"SELECT *, {before} AS before FROM ({limited}) limited"
+    light = f"SELECT {columns} FROM ({weighed}) weighed WHERE coalesce(before, 0) <= {PAGE_BYTES}"
+    return Statement(sqlite=text(limited), postgresql=text(f"{light} ORDER BY key"))
 
 
 class BulkInsert(Statement):
@@ -64,13 +80,13 @@ class BulkInsert(Statement):
             "postgresql": f"{insert_from} {', '.join(names)}"
             f" FROM json_populate_recordset(CAST(NULL AS {table.name}), CAST(:rows AS json))",
         }
-        self._bulk = {dialect: Statement(text(sql)) for dialect, sql in bulk.items()}
+        self._bulk = Statement(**{dialect: text(sql) for dialect, sql in bulk.items()})
 
     def run_many(self, conn: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
         if len(rows) < _WORTH_BULK or _text_size(rows) > _TOO_BIG:
             super().run_many(conn, rows)
         else:
-            self._bulk[conn.dialect.name].run(conn, rows=dumps_text(rows))
+            self._bulk.run(conn, rows=dumps_text(rows))
 
 
 def _text_size(rows: Sequence[Mapping[str, Any]]) -> int:

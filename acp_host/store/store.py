@@ -12,7 +12,7 @@ from typing import Any, Final, Self, TypeVar
 import anyio.to_thread
 from sqlalchemy import Connection, select
 
-from acp_host.codec import Json
+from acp_host.codec import Json, well_formed
 from acp_host.conversation import facts
 from acp_host.conversation.config import options_after
 from acp_host.conversation.events import MAX_SEQ, Entry, Event, Fact, expand
@@ -23,17 +23,20 @@ from acp_host.store import coordination, history, sessions, tables
 from acp_host.store.append import Tip, settle
 from acp_host.store.database import Database, Location
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
+from acp_host.store.feed import FeedItem, FeedReader, changed_since
 from acp_host.store.journal import Journal, checked, new_session_id
 from acp_host.store.log import LogReader
+from acp_host.store.migrate import ensure_schema
 from acp_host.store.opening import open_database
 from acp_host.store.sessions import PAGE_SIZE, SessionPage, load_tip
-from acp_host.store.watcher import Watcher
+from acp_host.store.watcher import TICK, Watcher
 from acp_host.store.writer import Writer
 
 T = TypeVar("T")
 
 _RETIRED_AT_ONCE: Final = 32
 _READERS: Final = 8
+_JOBS: Final = 2
 _FOLLOW_TIMEOUT: Final = 1.0
 
 
@@ -56,6 +59,7 @@ class Store:
 
     async def __aenter__(self) -> Self:
         self._threads = anyio.CapacityLimiter(_READERS)
+        self._job_threads = anyio.CapacityLimiter(_JOBS)
         self._write_thread = anyio.CapacityLimiter(1)
         self.database = await anyio.to_thread.run_sync(
             lambda: open_database(self._location, create=self._create)
@@ -133,8 +137,9 @@ class Store:
         """The events that follow sequence number `after`, the host's own facts among them."""
 
         def read(conn: Connection) -> list[Event]:
-            reader = LogReader(load_tip(conn, session_id).key, _bounded(after))
-            return list(islice(expand(reader.entries(conn)), limit))
+            reader = LogReader(sessions.key_of(conn, session_id), _bounded(after))
+            until = MAX_SEQ if limit is None else _bounded(reader.after + limit)
+            return list(islice(expand(reader.entries(conn, until)), limit))
 
         return await self.reading(read)
 
@@ -176,13 +181,10 @@ class Store:
 
         def next_page(conn: Connection) -> builtins.list[Entry]:
             nonlocal reader
-            if page := reader.page(conn):
-                return page
-            # A large import gives a session a new key, under which it has the same events first.
+            # A redaction or a large import gives a session a new key.
             if (key := sessions.key_of(conn, session_id)) != reader.session:
                 reader = LogReader(key, reader.after)
-                return reader.page(conn)
-            return []
+            return reader.page(conn)
 
         with self.watcher.subscribe(own_writes=True) as changes:
             tip = await self.reading(lambda conn: load_tip(conn, session_id))
@@ -195,6 +197,21 @@ class Store:
                     await changes.wait(_FOLLOW_TIMEOUT) or [reader.session]
                 ):
                     pass
+
+    async def feed(
+        self, *, after: str | None = None, follow: bool = False
+    ) -> AsyncIterator[FeedItem]:
+        """Every session's events in the order of their commits, from the start or from a cursor.
+
+        It ends with the last one, unless it is to `follow`. Raises ValueError for a bad cursor.
+        """
+        reader = await self._in_thread(lambda: FeedReader(self.database, after))
+        with self.watcher.subscribe(own_writes=True) as changes:
+            while (items := await self._in_thread(reader.page)) or follow:
+                for item in items:
+                    yield item
+                if not items:
+                    await changes.wait(TICK)
 
     async def list(
         self,
@@ -223,8 +240,29 @@ class Store:
             with self.database.read() as conn:
                 return query(conn)
 
+        return await self._in_thread(run)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
         self._check_open()
-        return await anyio.to_thread.run_sync(run, limiter=self._threads)
+        return await anyio.to_thread.run_sync(work, limiter=self._threads)
+
+    async def changed_since(self, position: int | None) -> tuple[int, set[int] | None]:
+        return await self._in_thread(lambda: changed_since(self.database, position))
+
+    async def working(self, job: Callable[[Database], T]) -> T:
+        """Run a long job, which takes its own transactions, off the event loop."""
+        self._check_open()
+        return await anyio.to_thread.run_sync(job, self.database, limiter=self._job_threads)
+
+    def rest(self) -> None:
+        """Let go of the database, so that its file is whole and can be copied or overwritten."""
+        self.database.is_resting = True
+
+    async def wake(self) -> None:
+        """Raises StoreError if what is there now cannot be used."""
+        if self.database.is_resting:
+            await self._in_thread(lambda: ensure_schema(self.database, create=True))
+            self.database.is_resting = False
 
     async def writing(self, change: Callable[[Connection], T]) -> T:
         """Run a function in a transaction, off the event loop."""
@@ -334,8 +372,8 @@ class Store:
 
 
 def created(cwd: str, owner: str | None) -> Json:
-    if "\0" in cwd or len(cwd.encode(errors="replace")) > 2048:
-        raise ValueError("A working directory must be at most 2048 bytes long, with no NUL")
+    if "\0" in cwd or well_formed(cwd) != cwd or len(cwd.encode()) > 2048:
+        raise ValueError("A working directory must be at most 2048 bytes of UTF-8, with no NUL")
     return facts.created(cwd=cwd, owner=owner and checked_id(owner, "owner"))
 
 

@@ -63,6 +63,8 @@ sessions = Table(
     Column("holder", Text),
     Column("epoch", BigInteger, nullable=False),
     Column("imported", BigInteger),  # the last event that came from an export
+    # It is still being made, and may yet change its ID or be discarded, so the feed lacks it.
+    Column("unlisted", Boolean, nullable=False, server_default=false()),
     # The rest is projected.
     Column("busy", Boolean, nullable=False),
     Column("owner", Text),
@@ -83,11 +85,12 @@ sessions = Table(
     sqlite_autoincrement=True,  # a purged session's key is never given to another
 )
 
-# One row per update, in one of four forms:
+# A row holds one update, or several chunks of text:
 #   whole       `body` is the update. A text chunk repeats its text in `text`, for the views.
-#   first text  no `body`: a plain text chunk, rebuilt from `kind`, `message_id` and `text`.
-#   more text   only `ref`, `text` and `at`: like row `ref`, `at` milliseconds later.
 #   difference  `ref` and `body`: the update is built from that of row `ref` (see delta.py).
+#   first text  no `body`: a plain text chunk, rebuilt from `kind`, `message_id` and `text`.
+#   packed      `chunks` more like row `ref`, of which `key` is the last (see packing.py).
+#   more text   as format 0001 wrote it: one more like row `ref`, `at` milliseconds later.
 events = Table(
     "events",
     metadata,
@@ -100,8 +103,40 @@ events = Table(
     Column("message_id", Text),
     Column("actor", Text),
     Column("body", Text),
-    # For the views. "More text" rows, which are most rows, stay out of it.
-    _partial("events_by_message", _HAS_MESSAGE, "message_id"),
+    Column("chunks", Integer),  # 0 unless it is packed, and null in the rows of format 0001
+    Column("times", Text),
+    _partial("events_by_message", _HAS_MESSAGE, "message_id"),  # for the views
+)
+
+# The newest chunks of text, in the order of their commits, until they are packed into `events`.
+tail = Table(
+    "tail",
+    metadata,
+    Column("lane", Integer, primary_key=True, autoincrement=False),
+    Column("position", BigInteger, primary_key=True, autoincrement=False),
+    Column("key", BigInteger, primary_key=True, autoincrement=False),
+    Column("at", BigInteger, nullable=False),
+    Column("ref", BigInteger, nullable=False),
+    Column("text", Text, nullable=False),
+    Column("chunks", Integer, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# What each commit added to which session: the order of the feed (see commits.py).
+commits = Table(
+    "commits",
+    metadata,
+    Column("position", Key, primary_key=True),
+    Column("spans", Text),
+    Column("merged", LargeBinary),  # in place of `spans`: those of many commits, up to this one
+)
+
+# The sessions that were written anew under another key, by a redaction or a large import.
+rekeyed = Table(
+    "rekeyed",
+    metadata,
+    Column("old", Key, primary_key=True, autoincrement=False),
+    Column("session", BigInteger, nullable=False),
 )
 
 # Projections.
@@ -130,6 +165,9 @@ entities = Table(
     Column("status", Text),
     Column("body", Text, nullable=False),  # less the content or output if `text` is all of it
     Column("text", Text),
+    # The event that has the large fields which `body` lacks, and its size.
+    Column("source", BigInteger),
+    Column("source_bytes", BigInteger),
     Index("entities_by_id", "id", "session"),
     _partial("entities_open", IS_OPEN, "session"),
     _partial("entities_unfinished", IS_UNFINISHED, "session"),
@@ -179,6 +217,15 @@ permissions = Table(
 )
 
 PROJECTIONS: Final = (states, entities, turns, permissions)
+
+# The entities whose text is not yet all in the full-text index. A search reads them instead.
+unindexed = Table(
+    "unindexed",
+    metadata,
+    Column("key", Key, primary_key=True, autoincrement=False),
+    Column("version", BigInteger, nullable=False),  # tells one text of it from the next
+    Column("done", BigInteger, nullable=False),  # characters
+)
 
 # Coordination between processes. None of it is history.
 

@@ -11,9 +11,7 @@ from acp_host.conversation.fold import Entity, terminal_text
 from acp_host.protocol.to_v1 import without_controls
 
 _MAX_TERM_LENGTH: Final = 40
-# A list of every word of a long text would take twenty times the memory of the text.
-_SLICE_LENGTH: Final = 1024 * 1024
-_SLICE: Final = re.compile(rf".{{1,{_SLICE_LENGTH}}}[^\t-\r -/:-@\[-`{{-~]*", re.DOTALL)
+_REST_OF_WORD: Final = re.compile(r"[^\W_]{0,1000}")
 WORD: Final = re.compile(r"[^\W_]+")
 _ASCII_WORDS: Final = bytes(c if bytes([c]).isalnum() else ord(" ") for c in range(256)).lower()
 _TOOL_REQUEST: Final = ("title", "name", "rawInput", "locations")
@@ -47,14 +45,15 @@ def normalized(text: str) -> str:
     return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
 
 
+def slice_end(text: str, at_least: int) -> int:
+    """Where to cut a long text, so that no word is cut."""
+    rest = _REST_OF_WORD.match(text, min(at_least, len(text)))
+    assert rest
+    return rest.end()
+
+
 def terms(text: str) -> list[str]:
     """The distinct words of a text; in unspaced scripts, its characters and their pairs."""
-    if len(text) <= _SLICE_LENGTH:
-        return _terms(text)
-    return list({term for piece in _SLICE.finditer(text) for term in _terms(piece[0])})
-
-
-def _terms(text: str) -> list[str]:
     if text.isascii():
         found = set(text.encode().translate(_ASCII_WORDS).decode().split())
     else:

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Final
 
-from acp_host.store.append import Batch, append
-from acp_host.store.database import Database
-from acp_host.store.errors import ConflictError, StoreError
+from acp_host.store.append import Batch, Tip, append
+from acp_host.store.database import REST, Database
+from acp_host.store.errors import ConflictError, StoreError, UnavailableError
 from acp_host.store.journal import Journal
+from acp_host.store.sessions import load_tip
+from acp_host.store.upkeep import Upkeep
 from acp_host.tasks import Signal, logger
 
 # The least time between commits that hold only streamed text, which would otherwise take more of
@@ -26,6 +28,8 @@ class Writer:
         self._closing = False
         self._last_start = 0.0
         self._thread = ThreadPoolExecutor(1)  # its own, which a backend's threads cannot starve
+        self._upkeep = Upkeep(database)
+        self._tidying: asyncio.Task[None] | None = None
         self.commits = 0
 
     def schedule(self, journal: Journal) -> None:
@@ -58,6 +62,8 @@ class Writer:
         finally:
             # An event loop that ends cancels this task, while others may still wait for it.
             self._closing = True
+            if self._tidying:
+                self._tidying.cancel()
             self._thread.shutdown()
             for journal in [*batches.values(), *self._waiting]:
                 journal.fail(StoreError(_CLOSED))
@@ -74,6 +80,14 @@ class Writer:
                     journal.saved(batch)
             except Exception:
                 logger.exception("Could not pass on a commit")
+        if self._upkeep.is_due and (self._tidying is None or self._tidying.done()):
+            self._tidying = asyncio.create_task(self._tidy())
+
+    async def _tidy(self) -> None:
+        """In the thread that commits, so that a commit waits for one step at most."""
+        while self._upkeep.is_due:
+            await asyncio.sleep(REST)  # the clients of the last commit come first
+            await asyncio.wrap_future(self._thread.submit(self._upkeep.step))
 
     async def _gather(self) -> None:
         if not self._urgent and (rest := self._last_start + _STREAM_INTERVAL - monotonic()) > 0:
@@ -91,15 +105,42 @@ class Writer:
         return {journal.take(): journal for journal in firsts.values() if not journal.failure}
 
     def _commit(self, batches: list[Batch]) -> dict[Batch, StoreError]:
+        heads = [batch.tip.state.head for batch in batches]
         try:
             with self._database.write() as conn:
-                refused = append(self._database, conn, batches)
-        except StoreError as error:
-            return dict.fromkeys(batches, error)
+                refused, position = append(self._database, conn, batches)
         except Exception as error:
-            logger.exception("Could not commit")
-            return dict.fromkeys(batches, StoreError(f"Could not commit: {error!r}"))
-        return {
-            batch: ConflictError(f"Another writer has session {batch.tip.session_id}")
-            for batch in refused
-        }
+            if len(batches) > 1 and not isinstance(error, UnavailableError):
+                return self._commit_apart(batches, heads)
+            if not isinstance(error, StoreError):
+                logger.exception("Could not commit")
+                error = StoreError(f"Could not commit: {error!r}")
+            return dict.fromkeys(batches, error)
+        self._upkeep.note(batches, position)
+        return {batch: _conflict(batch) for batch in refused}
+
+    def _commit_apart(self, batches: list[Batch], heads: list[int]) -> dict[Batch, StoreError]:
+        """By halves, so that a bad batch fails alone."""
+        failures: dict[Batch, StoreError] = {}
+        for batch, head in zip(batches, heads, strict=True):
+            try:
+                self._rewind(batch, head)
+            except StoreError as error:
+                failures[batch] = error
+        rest = [batch for batch in batches if batch not in failures]
+        for some in filter(None, (rest[: len(rest) // 2], rest[len(rest) // 2 :])):
+            failures |= self._commit(some)
+        return failures
+
+    def _rewind(self, batch: Batch, head: int) -> None:
+        tip = batch.tip
+        with self._database.read() as conn:
+            new = Tip(tip.session_id, unlisted=batch.withheld)
+            stored = load_tip(conn, tip.session_id) if head else new
+        if stored.state.head != head:
+            raise _conflict(batch)
+        tip.return_to(stored)
+
+
+def _conflict(batch: Batch) -> ConflictError:
+    return ConflictError(f"Another writer has session {batch.tip.session_id}")

@@ -22,7 +22,7 @@ import anyio
 
 from acp_host.codec import dumps
 from acp_host.store.errors import StoreError
-from acp_host.tasks import Tasks
+from acp_host.tasks import Tasks, first_of
 from acp_host.transports import relay, stdio
 from acp_host.transports.background_launch import Plan
 from acp_host.transports.background_sources import Sources
@@ -34,6 +34,7 @@ _START_DEADLINE: Final = 120.0
 _EXIT_DEADLINE: Final = 5.0
 _PARTING: Final = 2.0
 _ACCEPT_RETRY_DELAY: Final = 1.0
+_SOCKET_CHECK_INTERVAL: Final = 0.25
 _MAX_LOG_BYTES: Final = 8 * 1024 * 1024
 _LOG_CHECK_INTERVAL: Final = 30.0
 
@@ -85,31 +86,49 @@ class _Server:
             stdio.stop_on_signals(host)
             database = host.store.database.name
             self._sources = Sources(self._started_ns, plan.package, plan.files, database)
-            with socket.create_server(str(self._path), family=socket.AF_UNIX) as listener:
-                try:
-                    self._publish()
-                    faulthandler.cancel_dump_traceback_later()
-                    logger.info("Started with the backend %s on %s", host.backend.name, database)
-                    self._editors += 1  # even with no idle time, wait for the first one
-                    self._clients.spawn(self._serve(first, is_first=True))
-                    async with anyio.create_task_group() as chores:
-                        chores.start_soon(self._accept, listener)
-                        chores.start_soon(self._limit_log)
-                        await self._wait_until_unwanted()
-                        chores.cancel_scope.cancel()
-                finally:
-                    self._unpublish()
-                    self._path.unlink(missing_ok=True)
+            try:
+                listener = self._listen()
+                faulthandler.cancel_dump_traceback_later()
+                logger.info("Started with the backend %s on %s", host.backend.name, database)
+                self._editors += 1  # even with no idle time, wait for the first one
+                self._clients.spawn(self._serve(first, is_first=True))
+                async with anyio.create_task_group() as chores:
+                    chores.start_soon(self._stay_reachable, listener)
+                    chores.start_soon(self._limit_log)
+                    await self._wait_until_unwanted()
+                    chores.cancel_scope.cancel()
+            finally:
+                self._unpublish()
+                self._path.unlink(missing_ok=True)
             logger.info("Stopping, as %s", "asked" if host.stopping else "there is nothing to do")
             await host.stop()
             await self._clients.join(_PARTING)
             await self._clients.close()
 
-    def _publish(self) -> None:
+    def _listen(self) -> socket.socket:
+        relay.socket_folder()  # which makes it, or checks that it is private
+        listener = socket.create_server(str(self._path), family=socket.AF_UNIX)
         self._path.chmod(0o600)
-        link = self._path.with_suffix(".link")
-        link.symlink_to(self._path.name)
-        link.replace(self._address)
+        if not self._outdated:
+            link = self._path.with_suffix(".link")
+            link.symlink_to(self._path.name)
+            link.replace(self._address)
+        return listener
+
+    async def _stay_reachable(self, listener: socket.socket) -> None:
+        """Logging out empties the runtime folder, and then nobody could stop this host."""
+        while True:
+            with listener:
+                await first_of(self._accept(listener), self._until_socket_is_gone())
+            while not self._path.exists():
+                try:
+                    listener = self._listen()
+                except OSError:
+                    await anyio.sleep(_ACCEPT_RETRY_DELAY)
+
+    async def _until_socket_is_gone(self) -> None:
+        while self._path.exists():
+            await anyio.sleep(_SOCKET_CHECK_INTERVAL)
 
     def _unpublish(self) -> None:
         with suppress(OSError):
@@ -120,6 +139,8 @@ class _Server:
         host = self._host
         while not host.stopping:
             await host.changed.until(lambda: (host.idle and not self._editors) or host.stopping)
+            if not host.stopping:
+                host.store.rest()
             with anyio.move_on_after(0 if self._outdated else self._plan.idle):
                 self._arrivals = 0
                 await host.changed.until(lambda: self._arrivals or self._outdated or host.stopping)
@@ -148,7 +169,8 @@ class _Server:
                 self._editors -= is_first
                 self._host.changed.notify()
             if greeting == relay.DESCRIBE:
-                await sink.send(relay.frame(relay.WELCOME + dumps({"clients": self._editors})))
+                about = {"clients": self._editors, "database": self._host.store.database.name}
+                await sink.send(relay.frame(relay.WELCOME + dumps(about)))
             elif greeting == relay.STOP:
                 os.dup(link.fileno())  # never closed, so the asker sees when the process has ended
                 self._host.stopping = True
@@ -158,17 +180,32 @@ class _Server:
                 self._arrivals += 1
                 self._editors += 1
                 try:
-                    await self._serve_editor(greeting.removeprefix(relay.ATTACH), frames, sink)
+                    if await self._wake():
+                        await self._serve_editor(greeting.removeprefix(relay.ATTACH), frames, sink)
                 finally:
                     self._editors -= 1
                     self._host.changed.notify()
 
     def _is_current(self) -> bool:
         if not self._outdated and (file := self._sources.changed()):
-            logger.info("%s has changed, so editors that start now get a new host", file)
-            self._outdated = True
-            self._unpublish()
+            self._step_aside(f"{file} has changed")
         return not self._outdated
+
+    async def _wake(self) -> bool:
+        """Returns whether the database that is there now can be used."""
+        try:
+            if self._host.store.database.is_resting:
+                await self._host.cluster.rejoin()
+        except StoreError as error:
+            self._step_aside(str(error))
+            return False
+        return True
+
+    def _step_aside(self, why: str) -> None:
+        logger.info("%s, so editors that start now get a new host", why)
+        self._outdated = True
+        self._unpublish()
+        self._host.changed.notify()
 
     async def _serve_editor(
         self, variables: bytes, frames: AsyncIterator[bytes], sink: stdio.Sink

@@ -110,5 +110,5 @@ def _waits(conn: Connection, tip: Tip, turn: TurnInfo) -> Iterator[Span]:
 def _titled(conn: Connection, tip: Tip, span: Span) -> Span:
     if span.tool_call is None:
         return span
-    call = history.stored_entity(history.stored_row(conn, tip.key, span.tool_call))
+    call = history.stored_entity(conn, history.stored_row(conn, tip.key, span.tool_call))
     return span._replace(title=tool_title(call.update))

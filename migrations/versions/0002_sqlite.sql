@@ -1,3 +1,21 @@
+-- A host of 0.1.0 that is still running would write without the feed, and read without the tail.
+CREATE TRIGGER events_need_format_0002 BEFORE INSERT ON events WHEN NEW.chunks IS NULL
+BEGIN
+    SELECT RAISE(ABORT, 'a newer acp-host has upgraded this database; restart the editor or host');
+END;
+
+CREATE TRIGGER tail_is_never_updated BEFORE UPDATE ON tail
+BEGIN
+    SELECT RAISE(ABORT, 'events are append-only');
+END;
+
+CREATE TRIGGER tail_goes_only_once_packed BEFORE DELETE ON tail
+WHEN (SELECT key - chunks < OLD.key FROM events WHERE key >= OLD.key ORDER BY key LIMIT 1) IS NOT 1
+    AND EXISTS (SELECT 1 FROM sessions WHERE key = OLD.key >> 32)
+BEGIN
+    SELECT RAISE(ABORT, 'events are append-only');
+END;
+
 -- Adopted history has 0 for its times, which the views give as NULL.
 DROP VIEW acp_sessions;
 
@@ -45,23 +63,18 @@ SELECT
 FROM sessions s JOIN turns t ON t.session = s.key
 WHERE s.forked_from IS NULL OR t.started_at > s.created_at;
 
-DROP VIEW acp_events;
-
-CREATE VIEW acp_events AS
+-- The JSON of each update that is no plain chunk of text.
+CREATE VIEW event_bodies AS
 SELECT
-    s.session_id, e.key & 4294967295 AS seq, e.turn, e.kind, e.message_id,
-    strftime('%Y-%m-%d %H:%M:%f', nullif(e.at, 0) / 1000.0, 'unixepoch') AS at, e.actor, e.text,
+    e.key,
     CASE
-        WHEN e.body IS NULL THEN
-            '{"sessionUpdate":"' || e.kind || '","messageId":' || json_quote(e.message_id)
-            || ',"content":{"type":"text","text":' || json_quote(e.text) || '}}'
         WHEN e.ref IS NULL THEN e.body
         -- A difference: go back to the last whole update, then apply each one since.
         ELSE (
             WITH RECURSIVE back (key, base, body) AS (
-                SELECT e.key, (s.key << 32) + e.ref, e.body
+                SELECT e.key, (e.key >> 32 << 32) + e.ref, e.body
                 UNION ALL
-                SELECT b.key, (s.key << 32) + b.ref, b.body
+                SELECT b.key, (b.key >> 32 << 32) + b.ref, b.body
                 FROM back JOIN events b ON b.key = back.base AND back.base < back.key
             ), forward (key, payload) AS (
                 SELECT key, body FROM back WHERE base IS NULL
@@ -82,31 +95,109 @@ SELECT
             SELECT payload FROM forward WHERE forward.key = e.key
         )
     END AS payload
+FROM events e;
+
+DROP VIEW acp_events;
+
+-- Its three parts are the rows with one update, the packed rows, and the tail (see packing.py).
+CREATE VIEW acp_events AS
+SELECT
+    s.session_id, e.key & 4294967295 AS seq, e.turn, e.kind, e.message_id,
+    strftime('%Y-%m-%d %H:%M:%f', nullif(e.at, 0) / 1000.0, 'unixepoch') AS at, e.actor, e.text,
+    CASE
+        WHEN e.body IS NULL THEN
+            '{"sessionUpdate":"' || e.kind || '","messageId":' || json_quote(e.message_id)
+            || ',"content":{"type":"text","text":' || json_quote(e.text) || '}}'
+        ELSE (SELECT payload FROM event_bodies WHERE key = e.key)
+    END AS payload
 FROM sessions s
 JOIN events e ON s.key = e.key >> 32 AND e.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
 WHERE e.body IS NOT NULL OR e.ref IS NULL
 UNION ALL
 SELECT
-    s.session_id, e.key & 4294967295, f.turn, f.kind, f.message_id,
-    strftime('%Y-%m-%d %H:%M:%f', nullif(f.at + e.at, 0) / 1000.0, 'unixepoch'), f.actor, e.text,
+    s.session_id, (e.key & 4294967295) - coalesce(e.chunks, 1) + 1 + c.key,
+    f.turn, f.kind, f.message_id,
+    strftime('%Y-%m-%d %H:%M:%f', nullif(f.at + e.at + coalesce(
+        (unicode(substr(e.times, 2 * c.key + 1, 1)) - 35) * 90
+        + unicode(substr(e.times, 2 * c.key + 2, 1)) - 35, 0
+    ), 0) / 1000.0, 'unixepoch'),
+    f.actor, c.value,
     '{"sessionUpdate":"' || f.kind || '","messageId":' || json_quote(f.message_id)
-    || ',"content":{"type":"text","text":' || json_quote(e.text) || '}}'
+    || ',"content":{"type":"text","text":' || json_quote(c.value) || '}}'
 FROM sessions s
 JOIN events e ON e.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
 JOIN events f ON f.key = (s.key << 32) + e.ref AND s.key = f.key >> 32
-WHERE e.body IS NULL;
+CROSS JOIN json_each(CASE WHEN e.chunks THEN e.text ELSE json_array(e.text) END) c
+WHERE e.body IS NULL
+UNION ALL
+SELECT
+    s.session_id, (t.key & 4294967295) - t.chunks + 1 + c.key, f.turn, f.kind, f.message_id,
+    strftime('%Y-%m-%d %H:%M:%f', nullif(f.at + t.at, 0) / 1000.0, 'unixepoch'), f.actor, c.value,
+    '{"sessionUpdate":"' || f.kind || '","messageId":' || json_quote(f.message_id)
+    || ',"content":{"type":"text","text":' || json_quote(c.value) || '}}'
+FROM tail t -- first, because it is short and has no index by session
+CROSS JOIN sessions s ON s.key = t.key >> 32
+CROSS JOIN events f ON f.key = (s.key << 32) + t.ref
+CROSS JOIN json_each(t.text) c;
 
 DROP VIEW entity_details;
 
+-- Each `with_` column is the JSON that has that field: the entity's own, or else its source's.
 CREATE VIEW entity_details AS
 SELECT
-    s.session_id, n.key, n.child, n.type, n.id, n.turn,
-    nullif(n.at, 0) AS at, nullif(n.updated_at, 0) AS updated_at, n.open, n.status,
-    n.text, (s.key << 32) + n.last_seq AS last_key, (s.key << 32) + 4294967295 AS end_key,
-    replace(replace(replace(n.body, '\\', char(1)), '\u0000', '\ufffd'), char(1), '\\') AS fields
-FROM sessions s
-JOIN entities n
-    ON s.key = n.session AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295;
+    *,
+    CASE WHEN json_type(fields, '$.content') IS NULL THEN source ELSE fields END AS with_content,
+    CASE WHEN json_type(fields, '$.rawInput') IS NULL THEN source ELSE fields END AS with_input,
+    CASE WHEN json_type(fields, '$.rawOutput') IS NULL THEN source ELSE fields END AS with_output
+FROM (
+    SELECT
+        s.session_id, n.key, n.child, n.type, n.id, n.turn,
+        nullif(n.at, 0) AS at, nullif(n.updated_at, 0) AS updated_at, n.open, n.status,
+        n.text, (s.key << 32) + n.last_seq AS last_key, (s.key << 32) + 4294967295 AS end_key,
+        replace(replace(replace(n.body, '\\', char(1)), '\u0000', '\ufffd'), char(1), '\\') AS fields,
+        (
+            SELECT replace(replace(replace(payload, '\\', char(1)), '\u0000', '\ufffd'), char(1), '\\')
+            FROM event_bodies WHERE key = (s.key << 32) + n.source
+        ) AS source
+    FROM sessions s
+    JOIN entities n
+        ON s.key = n.session AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
+);
+
+DROP VIEW acp_messages;
+
+CREATE VIEW acp_messages AS
+SELECT
+    m.session_id, m.turn, m.key & 4294967295 AS seq, m.id AS message_id,
+    CASE m.type WHEN 'user_message' THEN 'user' WHEN 'agent_message' THEN 'agent'
+        ELSE 'thought' END AS role,
+    coalesce(m.text, json_extract(m.source, '$.content[0].text'))
+    || CASE WHEN m.open THEN coalesce((
+        SELECT group_concat(text, '') FROM (
+            SELECT c.key, coalesce(
+                (
+                    SELECT group_concat(value, '') FROM events p, json_each(p.text)
+                    WHERE p.key = c.key AND p.chunks
+                ),
+                c.text,
+                CASE json_extract(c.fields, '$.content.type')
+                    WHEN 'text' THEN json_extract(c.fields, '$.content.text') END
+            ) AS text
+            FROM event_details c
+            WHERE c.key > m.last_key AND c.key <= m.end_key
+                AND c.message_id = m.id AND c.kind = m.type || '_chunk' AND c.child = m.child
+            UNION ALL
+            SELECT t.key, (SELECT group_concat(value, '') FROM json_each(t.text))
+            FROM tail t CROSS JOIN events f ON f.key = (t.key >> 32 << 32) + t.ref
+            WHERE t.lane = (m.key >> 32) % 8 AND t.key > m.last_key AND t.key <= m.end_key
+                AND f.message_id = m.id AND f.kind = m.type || '_chunk' AND m.child = ''
+            ORDER BY 1
+        )
+    ), '') ELSE '' END AS text,
+    strftime('%Y-%m-%d %H:%M:%f', m.at / 1000.0, 'unixepoch') AS at,
+    nullif(m.child, '') AS subagent
+FROM entity_details m
+WHERE m.type IN ('user_message', 'agent_message', 'agent_thought');
 
 DROP VIEW acp_tool_calls;
 
@@ -117,7 +208,7 @@ SELECT
     json_extract(c.fields, '$.name') AS name,
     coalesce(json_extract(c.fields, '$.kind'), 'other') AS kind,
     c.status,
-    json_extract(c.fields, '$.rawInput.command') AS command,
+    json_extract(c.with_input, '$.rawInput.command') AS command,
     nullif(substr(input, 2, length(input) - 7), 'null') AS raw_input,
     nullif(substr(output, 2, length(output) - 7), 'null') AS raw_output,
     strftime('%Y-%m-%d %H:%M:%f', c.at / 1000.0, 'unixepoch') AS started_at,
@@ -130,12 +221,51 @@ FROM (
     -- With two paths, json_extract keeps a value as JSON: [value,null].
     SELECT
         *,
-        json_extract(fields, '$.rawInput', '$[0]') AS input,
-        json_extract(fields, '$.rawOutput', '$[0]') AS output
+        json_extract(with_input, '$.rawInput', '$[0]') AS input,
+        json_extract(with_output, '$.rawOutput', '$[0]') AS output
     FROM entity_details WHERE type = 'tool_call'
 ) c
 LEFT JOIN entities t
     ON t.session = c.key >> 32 AND t.child = c.child AND t.type = 'terminal' AND t.id = coalesce((
-        SELECT json_extract(value, '$.terminalId') FROM json_each(c.fields, '$.content')
+        SELECT json_extract(value, '$.terminalId') FROM json_each(c.with_content, '$.content')
         WHERE CASE type WHEN 'object' THEN json_extract(value, '$.type') = 'terminal' END
     ), json_extract(c.fields, '$._meta.terminal_info.terminal_id'));
+
+DROP VIEW acp_files;
+
+CREATE VIEW acp_files AS
+SELECT
+    t.session_id, t.turn, t.id AS tool_call_id,
+    json_extract(file.value, '$.path') AS path,
+    coalesce(
+        json_extract(file.value, '$.operation'), json_extract(t.fields, '$.kind'), 'other'
+    ) AS operation,
+    json_extract(file.value, '$.oldPath') AS old_path,
+    t.status,
+    strftime('%Y-%m-%d %H:%M:%f', t.at / 1000.0, 'unixepoch') AS at,
+    nullif(t.child, '') AS subagent
+FROM entity_details t, json_each((
+    -- Each file in the call's diffs, and each of its locations that no diff names.
+    WITH items (item) AS (
+        SELECT value FROM json_each(t.with_content, '$.content') WHERE type = 'object'
+        UNION ALL
+        SELECT json_extract(c.fields, '$.content') FROM event_details c
+        WHERE c.key > t.last_key AND c.key <= CASE WHEN t.open THEN t.end_key ELSE 0 END
+            AND c.kind = 'tool_call_content_chunk' AND c.child = t.child
+            AND json_extract(c.fields, '$.toolCallId') = t.id
+            AND json_type(c.fields, '$.content') = 'object'
+    ), changes (file) AS (
+        SELECT change.value FROM items, json_each(item, '$.changes') change
+        WHERE json_extract(item, '$.type') = 'diff' AND change.type = 'object'
+    )
+    SELECT json_group_array(json(file)) FROM (
+        SELECT file FROM changes
+        UNION
+        SELECT json_object('path', json_extract(value, '$.path'))
+        FROM json_each(t.fields, '$.locations')
+        WHERE CASE type WHEN 'object' THEN NOT EXISTS (
+            SELECT 1 FROM changes WHERE json_extract(file, '$.path') = json_extract(value, '$.path')
+        ) END
+    )
+)) file
+WHERE t.type = 'tool_call' AND json_type(file.value, '$.path') = 'text';

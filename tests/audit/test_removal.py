@@ -71,7 +71,7 @@ def test_purge_erases_a_large_session_and_returns_its_space_beside_a_live_host(
     assert problems(sqlite_db) == [] and found(sqlite_db, "innocent")
 
 
-@pytest.mark.parametrize("rewritten", [True, False], ids=["small file", "large file"])
+@pytest.mark.parametrize("rewritten", [True, False], ids=["rewritten", "in place"])
 def test_no_word_stays_in_the_index_or_among_other_sessions_rows(sqlite_db, rewritten):
     rng = random.Random(1)
     names = [f"{letter}ecretword" for letter in "abcdef"]
@@ -86,10 +86,9 @@ def test_no_word_stays_in_the_index_or_among_other_sessions_rows(sqlite_db, rewr
     with_store(sqlite_db, interleave)
     for name in names:
         before = stored_bytes(sqlite_db)
-        assert purged(sqlite_db, f"s{name[0]}", rewrite=rewritten and None) == []
+        assert purged(sqlite_db, f"s{name[0]}", rewrite=rewritten) == []
         after = stored_bytes(sqlite_db)
-        # Only a rewrite reaches the unused corners of pages that other sessions share.
-        assert after.count(name.encode()) <= (0 if rewritten else before.count(name.encode()) / 20)
+        assert name.encode() in before and name.encode() not in after
         assert len(after) < len(before)
         blocks = sql(sqlite_db, "SELECT block FROM search_data")
         assert not any(name.encode() in block for (block,) in blocks)
@@ -106,7 +105,7 @@ def test_purge_leaves_no_row_but_its_record(db, spawn):
     assert purged(db, session) == []
     in_use = {name for name in tables(db) if sql(db, f"SELECT 1 FROM {name} LIMIT 1")}
     bookkeeping = {"alembic_version", "hosts", "sqlite_sequence", "search_config", "search_data"}
-    assert in_use - bookkeeping - {"search_idx", "sqlite_stat1"} == {"purges"}
+    assert in_use - bookkeeping - {"search_idx", "sqlite_stat1"} == {"purges", "commits"}
 
 
 def test_purge_asks_first_and_chooses_by_id_deletion_or_age(db, cli):

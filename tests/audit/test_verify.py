@@ -26,7 +26,10 @@ def rebuild(database):
 
 
 TAMPERING = {
-    "chunk": ([f"UPDATE events SET text = 'x' WHERE {at(11)}"], "from 8 to 13 was edited"),
+    "chunk": (
+        [f"UPDATE events SET text = replace(text, 'b', 'x') WHERE {at(11)}"],
+        "from 8 to 13 was edited",
+    ),
     "update": ([f"UPDATE events SET body = replace(body, 'ask', 'x') WHERE {at(8)}"], "edited"),
     "actor": ([f"UPDATE events SET actor = 'bob' WHERE {at(8)}"], "edited"),
     "time": ([f"UPDATE events SET at = at + 1 WHERE {at(12)}"], "edited"),

@@ -45,12 +45,12 @@ def test_a_database_from_a_newer_release_is_refused(db):
     assert sql(db, "SELECT * FROM alembic_version") == [("9999",)]
 
 
-def test_another_programs_database_is_refused(db):
-    sql(db, "CREATE TABLE alembic_version (version_num text)")
-    sql(db, "INSERT INTO alembic_version VALUES ('0001')")
+def test_another_programs_sqlite_database_is_refused(sqlite_db):
+    sql(sqlite_db, "CREATE TABLE alembic_version (version_num text)")
+    sql(sqlite_db, "INSERT INTO alembic_version VALUES ('0001')")
     with pytest.raises(StoreError, match="not an acp-host database"):
-        open_database(db)
-    assert list(tables(db)) == ["alembic_version"]
+        open_database(sqlite_db)
+    assert list(tables(sqlite_db)) == ["alembic_version"]
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "text", "one byte"])

@@ -36,8 +36,8 @@ async def test_rows_written_in_bulk_are_those_written_one_by_one(db):
                 await store.append(session_id, *some, actor="null")
             assert [event.update for event in await store.read(session_id, after=1)] == updates
         of_session = "key >> 32 = (SELECT max(key) FROM sessions) ORDER BY key"
-        columns = "text, turn, kind, message_id, actor, body"
-        events = sql(db, f"SELECT ref, {columns} FROM events WHERE {of_session}")
+        columns = "text, turn, kind, message_id, actor, payload FROM acp_events"
+        events = sql(db, f"SELECT {columns} WHERE session_id = ? ORDER BY seq", session_id)
         entities = sql(db, f"SELECT id, type, status, text, body FROM entities WHERE {of_session}")
         stored.append(events + entities)
     assert stored[0] == stored[1]
@@ -114,6 +114,7 @@ def test_a_host_in_a_background_task_lets_the_event_loop_end_during_a_turn(sqlit
 async def test_a_row_that_is_json_but_no_update_is_reported_as_damaged(sqlite_db, body):
     async with Store(sqlite_db) as store:
         session_id = await store.create("/w")
-        sql(sqlite_db, "INSERT INTO events (key, at, body) SELECT key + 1, at, ? FROM events", body)
+        forged = "INSERT INTO events (key, at, body, chunks) SELECT key + 1, at, ?, 0 FROM events"
+        sql(sqlite_db, forged, body)
         with pytest.raises(StoreError, match="damaged"):
             await store.read(session_id)

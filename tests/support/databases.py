@@ -24,7 +24,10 @@ def connect(db):
         return sqlite3.connect(db, timeout=PATIENCE, isolation_level=None)
     import psycopg
 
-    return psycopg.connect(db, autocommit=True)
+    connection = psycopg.connect(db, autocommit=True)
+    (path,) = connection.execute("SHOW search_path").fetchone()
+    connection.execute(f"SET search_path = {path}, acp_host_private")
+    return connection
 
 
 def sql(db, statement, *values):
@@ -39,7 +42,7 @@ def sql(db, statement, *values):
 def tables(db):
     """The names of the database's ordinary tables."""
     sqlite = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
-    postgres = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema"
+    postgres = "SELECT tablename FROM pg_tables WHERE schemaname = ANY (current_schemas(false))"
     return [name for (name,) in sql(db, postgres if is_postgres(db) else sqlite)]
 
 

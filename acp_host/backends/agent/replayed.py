@@ -6,7 +6,7 @@ from typing import Final
 
 from acp_host.backends.agent.ids import UNIQUE_ID
 from acp_host.codec import Json
-from acp_host.conversation.events import FROM_USER, member, objects, text_of
+from acp_host.conversation.events import FROM_USER, REDACTED, member, objects, text_of
 from acp_host.conversation.titles import without_context
 
 _NOT_A_LETTER: Final = re.compile(r"\W+")
@@ -61,9 +61,9 @@ class Replay:
 
         An agent's copy of a prompt may have more in it: attached files, or handed-over history.
         """
-        unmatched = [(_letters(prompt), _letters(answer)) for prompt, answer in exchanges]
+        unmatched = [(_parts(prompt), _parts(answer)) for prompt, answer in exchanges]
 
-        def take(matches: Iterable[tuple[str, str]]) -> bool:
+        def take(matches: Iterable[tuple[list[str], list[str]]]) -> bool:
             if match := next(iter(matches), None):
                 unmatched.remove(match)
             return match is not None
@@ -78,7 +78,7 @@ class Replay:
                 unsure.append(turn)
         for turn in unsure:  # the agent may have rewritten a prompt, such as a slash command
             answer = _letters(text_of(turn.answer))
-            if not take(each for each in unmatched if answer and each[1] == answer):
+            if not take(each for each in unmatched if answer and _is_all(each[1], answer)):
                 new.add(turn)
         for turn in new:  # a replay may end with the states of earlier turns' subagents
             turn.notifications = [p for p in turn.notifications if not _is_of_subagent(p, ids)]
@@ -101,5 +101,17 @@ def _letters(text: str) -> str:
     return _NOT_A_LETTER.sub("", text) or text.strip()
 
 
-def _is_in(logged: str, replayed: str) -> bool:
-    return logged in replayed if logged else not replayed
+def _parts(logged: str) -> list[str]:
+    """The letters around each redaction. The agent's copy still has what was removed."""
+    first, *others = logged.split(REDACTED)
+    return (
+        [_NOT_A_LETTER.sub("", part) for part in (first, *others)] if others else [_letters(first)]
+    )
+
+
+def _is_in(logged: list[str], replayed: str) -> bool:
+    return all(part in replayed for part in logged) if logged != [""] else not replayed
+
+
+def _is_all(logged: list[str], replayed: str) -> bool:
+    return _is_in(logged, replayed) if len(logged) > 1 else logged == [replayed]

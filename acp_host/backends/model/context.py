@@ -29,7 +29,7 @@ from pydantic_core import to_jsonable_python
 
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
 from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import objects
+from acp_host.conversation.events import REDACTED, objects
 from acp_host.conversation.fold import Entity, from_summary, terminal_output
 
 RESPONSE_NOTE: Final = "model/response/"
@@ -148,7 +148,8 @@ class _Builder:
             if kind == "text":
                 parts.append(TextPart(text, **extra))
             elif kind == "thinking":
-                parts.append(ThinkingPart(text, signature=part.get("signature"), **extra))
+                if REDACTED not in text:  # or its provider would refuse the signature
+                    parts.append(ThinkingPart(text, signature=part.get("signature"), **extra))
             elif kind == "tool-call" and entity:
                 call, result = self._call(entity, part)
                 parts.append(call)

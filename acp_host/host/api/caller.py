@@ -53,5 +53,5 @@ class Caller:
             return True
         roots = [Path(root).resolve() for root in self.roots]
         # After a symbolic link, ".." leads elsewhere once the path is tidied. Both are used.
-        readings = (Path(os.path.realpath(p)) for p in (directory, os.path.normpath(directory)))
-        return all(any(path.is_relative_to(root) for root in roots) for path in readings)
+        readings = (Path(os.path.realpath(p)) for p in {directory, os.path.normpath(directory)})
+        return all(any(p.parts[: len(r.parts)] == r.parts for r in roots) for p in readings)

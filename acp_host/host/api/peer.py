@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Any, Final
 
@@ -25,6 +26,8 @@ Send = Callable[[bytes, str | None], Awaitable[None]]
 serving: Final[ContextVar[RequestId]] = ContextVar("serving", default=None)
 
 OUTBOX_BYTES: Final = 4 * 1024 * 1024
+MAX_UNSENT: Final = 65_536
+MAX_UNSENT_BYTES: Final = 64 * 1024 * 1024
 _MAX_EARLY: Final = 100
 _WRITE_BYTES: Final = 128 * 1024
 _SLOWEST_RATE: Final = 64 * 1024  # bytes a second; a large frame gets that much longer
@@ -40,9 +43,12 @@ class Outbox:
         self._size = 0
         self._closed = False
         self._changed = Signal()
+        self._turn = asyncio.Lock()
 
-    def __len__(self) -> int:
-        return len(self._items)
+    @property
+    def overflowing(self) -> bool:
+        """Whether the client's requests must wait until it has read some answers."""
+        return len(self._items) > MAX_UNSENT or self._size > MAX_UNSENT_BYTES
 
     @property
     def full(self) -> bool:
@@ -56,6 +62,13 @@ class Outbox:
 
     async def room(self) -> None:
         await self._changed.until(lambda: self._size <= self._limit // 2)
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """For work that makes a page to send: one at a time, and only while there is room."""
+        async with self._turn:
+            await self.room()
+            yield
 
     def close(self) -> None:
         """Take no more, and let `drain` return once the rest is sent."""

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import anyio
 
-from acp_host.codec import Json
+from acp_host.codec import Json, is_within_depth
 from acp_host.conversation import asks, commands
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, member, unwrap
 from acp_host.conversation.state import State
@@ -236,8 +236,8 @@ class Attachment:
     async def _read_log(self, until: int, silently: bool = False) -> None:
         reader = LogReader(self.hosted.key, self._cursor)
         while self._cursor < until and not self.detached:
-            await self.peer.outbox.room()
-            entries = await self.hosted.store.reading(partial(reader.page, until=until))
+            async with self.peer.outbox.turn():
+                entries = await self.hosted.store.reading(partial(reader.page, until=until))
             if not entries:
                 raise StoreError(f"The log of session {self.hosted.id} has lost its events")
             self._deliver(entries, {}, silently)
@@ -327,7 +327,7 @@ class Attachment:
 
     def _answered(self, ask_id: str, ask: Json, response: Response) -> None:
         self._asking.pop(ask_id, None)
-        if asks.decides(ask, response.result):
+        if asks.decides(ask, response.result) and is_within_depth(response.result):
             self.hosted.answer(ask_id, response.result, self.peer.caller.name)
         else:
             self.passed.add(ask_id)

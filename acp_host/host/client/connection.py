@@ -8,6 +8,7 @@ from typing import Any, Final
 import anyio
 
 from acp_host.codec import dumps_within
+from acp_host.host.api.containment import contained
 from acp_host.host.api.peer import Peer, Send, serving
 from acp_host.host.client import methods, trust
 from acp_host.host.client.call import Call
@@ -17,15 +18,22 @@ from acp_host.host.session.registry import Registry
 from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Client, negotiate
 from acp_host.protocol.errors import RpcError
-from acp_host.protocol.jsonrpc import Malformed, Message, Request, Response, error_frame
+from acp_host.protocol.jsonrpc import (
+    Malformed,
+    Message,
+    Notification,
+    Request,
+    Response,
+    error_frame,
+)
 from acp_host.protocol.requests import introduction
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.tasks import Signal, Tasks, logger
 
 MAX_IN_FLIGHT: Final = 2048
+MAX_IN_FLIGHT_BYTES: Final = 256 * 1024 * 1024
 _READ_AHEAD: Final = 256
 _PAUSE: Final = 0.1
-_MAX_UNSENT: Final = 65_536
 _QUICK: Final = ("session/prompt", "session/cancel")  # they are logged, and wait for no backend
 _CANCELS: Final = ("session/cancel", "$/cancel_request")
 
@@ -42,6 +50,7 @@ class Connection(ClientState):
         self._changed = Signal()
         self._settled = False  # whether `initialize` can no longer be repeated
         self._calls: set[Call] = set()
+        self._call_bytes = 0
         self._tasks = Tasks()
         self._lines: dict[str, Line] = {}  # by session
         self._sender = asyncio.create_task(self._send_all(send))
@@ -62,8 +71,8 @@ class Connection(ClientState):
             await self._guarded(call, self._initialize(call))
         elif not self.version:
             self._open(message).fail(RpcError(errors.INVALID_REQUEST, "Send initialize first"))
-        elif len(self._tasks) >= MAX_IN_FLIGHT * (2 if message.method in _CANCELS else 1):
-            why = f"This connection already has {MAX_IN_FLIGHT} requests in progress"
+        elif excess := self._excess(message):
+            why = f"This connection already has {excess} in progress"
             self._open(message).fail(RpcError(errors.OVERLOADED, why))
         elif message.method == "$/cancel_request":
             self._cancel_request(message.params)
@@ -73,8 +82,16 @@ class Connection(ClientState):
             call = self._open(message)
             self._in_line(call, methods.dispatch(self, call))
             await self._slow_down()
-        if len(self.peer.outbox) > _MAX_UNSENT:
+        if self.peer.outbox.overflowing:
             await self.peer.outbox.room()
+
+    def _excess(self, message: Request | Notification) -> str | None:
+        allowance = 2 if message.method in _CANCELS else 1
+        if len(self._tasks) >= MAX_IN_FLIGHT * allowance:
+            return f"{MAX_IN_FLIGHT} requests"
+        if self._call_bytes >= MAX_IN_FLIGHT_BYTES * allowance:
+            return f"{MAX_IN_FLIGHT_BYTES} bytes of requests"
+        return None
 
     async def _slow_down(self) -> None:
         """Read no faster than requests end. If none does, read on: a cancel may be next."""
@@ -128,10 +145,12 @@ class Connection(ClientState):
     def _open(self, message: Any) -> Call:
         def done(call: Call) -> None:
             self._calls.discard(call)
+            self._call_bytes -= message.size
             self._changed.notify()
 
         call = Call(message, self.peer.outbox, done)
         self._calls.add(call)
+        self._call_bytes += message.size
         return call
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -172,7 +191,9 @@ class Connection(ClientState):
         """Answer with the work's result or error. With None, something else will answer."""
         serving.set(getattr(call.message, "id", None))
         try:
-            if (result := await work) is not None:
+            with contained():
+                result = await work
+            if result is not None:
                 call.respond(result)
         except UnknownSessionError as error:
             call.fail(errors.session_not_found(error.session_id))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from acp_host.codec import Json
 from acp_host.conversation.events import ID_PREFIX_META, member, timestamp
+from acp_host.conversation.fold import MAX_ID_BYTES
 from acp_host.host.client.agent_sessions import alias
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
@@ -39,7 +40,8 @@ async def list_sessions(client: ClientState, call: Call) -> Json:
         return {"sessions": rows} | ({"nextCursor": page.next_cursor} if page.next_cursor else {})
 
     with errors.as_invalid_params():
-        return await client.store.reading(read)
+        async with client.peer.outbox.turn():
+            return await client.store.reading(read)
 
 
 def _conditions(
@@ -47,6 +49,8 @@ def _conditions(
 ) -> Iterator[sessions.Condition]:
     backend, names = client.backend, client.peer.backend_names
     if isinstance(prefix := member(request.meta, ID_PREFIX_META), str):
+        if len(prefix) > MAX_ID_BYTES:
+            raise ValueError(f"{ID_PREFIX_META} may have at most {MAX_ID_BYTES} characters")
         yield sessions.id_begins_with(prefix)  # whoever names a session may have any backend's
     elif names:
         yield agents.held_with(names, backend.name if backend.relays else None)

@@ -1,8 +1,10 @@
 """The methods that attach a client to a session: new, load, resume and fork."""
 
+import asyncio
 import os.path
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from acp_host.codec import Json
 from acp_host.conversation import commands
@@ -16,14 +18,14 @@ from acp_host.host.session.hosted import HostedSession
 from acp_host.protocol import errors, requests
 from acp_host.protocol.capabilities import REPLAY_AFTER
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
-from acp_host.store import copy
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_session_id
+from acp_host.store.maintenance import fork as forking
 
 
 async def new(connection: ClientState, call: Call) -> None:
     request = requests.NewSession.read(call.params, connection.lenient)
-    settings, values = _checked_settings(connection, request)
+    settings, values = await _checked_settings(connection, request)
     async with connection.sessions.new() as hosted:
         attachment = connection.attach(hosted)
         try:
@@ -36,7 +38,7 @@ async def new(connection: ClientState, call: Call) -> None:
 
 async def resume(connection: ClientState, call: Call) -> None:
     request = requests.ResumeSession.read(call.params, connection.lenient)
-    settings, values = _checked_settings(connection, request)
+    settings, values = await _checked_settings(connection, request)
     async with adoption.session(connection, request.session_id, request) as hosted:
         after = _replay_after(connection, call, request, hosted.state.head)
         if not _moves(connection, hosted.state, request.cwd):
@@ -55,23 +57,22 @@ async def resume(connection: ClientState, call: Call) -> None:
 
 async def fork(connection: ClientState, call: Call) -> None:
     request = requests.ForkSession.read(call.params, connection.lenient)
-    settings, values = _checked_settings(connection, request)
+    settings, values = await _checked_settings(connection, request)
     caller, fork_id = connection.peer.caller, new_session_id()
-    async with adoption.session(connection, request.session_id) as source:
+    copy = partial(
+        forking.fork,
+        source_id=request.session_id,
+        new_id=fork_id,
+        cursor_id=request.cursor_id,
+        cwd=settings["cwd"],
+        owner=caller.owner,
+        actor=caller.name,
+    )
+    async with adoption.session(connection, request.session_id) as source, connection.forking:
         with errors.as_invalid_params():
-            await connection.store.writing(
-                lambda conn: copy.fork(
-                    connection.store.database,
-                    conn,
-                    request.session_id,
-                    fork_id,
-                    cursor_id=request.cursor_id,
-                    cwd=settings["cwd"],
-                    owner=caller.owner,
-                    actor=caller.name,
-                )
-            )
+            await connection.store.working(copy)
     async with connection.sessions.open(fork_id, caller) as hosted:
+        hosted.creating = True
         try:
             async with _attaching(connection, hosted, request, settings, values) as attachment:
                 result: Json = {}
@@ -80,11 +81,14 @@ async def fork(connection: ClientState, call: Call) -> None:
                     result = await creation.introduce(
                         hosted, attachment, "fork" if whole else "cut"
                     )
-                await attachment.configure_at_start()
+                else:
+                    await creation.introduce(hosted, attachment, None)
                 await attachment.start(call, None, result | {"sessionId": hosted.id})
         except RpcError:
             await creation.discard(hosted)
             raise
+        finally:
+            hosted.creating = False
 
 
 @asynccontextmanager
@@ -154,13 +158,16 @@ def config_values(connection: ClientState, given: Iterable[requests.ConfigValue]
     return values
 
 
-def _checked_settings(connection: ClientState, request: requests.NewSession) -> tuple[Json, Json]:
+async def _checked_settings(
+    connection: ClientState, request: requests.NewSession
+) -> tuple[Json, Json]:
     """What to record about the session, and the config values to set."""
     caller, directories = connection.peer.caller, request.additional_directories or []
     if not connection.lenient:
         _check_offered(connection, request)
-    for directory in () if caller.read_only else (request.cwd, *directories):
-        trust.check_directory(caller, directory)
+    if caller.roots is not None and not caller.read_only:
+        async with connection.peer.outbox.turn():
+            await asyncio.to_thread(trust.check_directories, caller, [request.cwd, *directories])
     settings: Json = {"cwd": os.path.normpath(request.cwd), "additionalDirectories": directories}
     if prompt := request.system_prompt:
         settings["systemPrompt"] = {"mode": prompt.mode, "content": prompt.content}

@@ -57,8 +57,8 @@ async def _send_entities(client: Recipient, until: int, route: str | None) -> No
     dialect.restart()
     after = 0
     while after < until:
-        await outbox.room()
-        page, terminals = await hosted.store.reading(partial(next_page, after=after))
+        async with outbox.turn():
+            page, terminals = await hosted.store.reading(partial(next_page, after=after))
         if not page or client.has_left():
             return
         for terminal in terminals:
@@ -71,12 +71,13 @@ async def _send_entities(client: Recipient, until: int, route: str | None) -> No
 async def _send_events(client: Recipient, after: int, until: int, route: str | None) -> None:
     hosted, dialect, outbox = client.session, client.dialect, client.outbox
     reader = LogReader(hosted.key, after)
-    while entries := await hosted.store.reading(partial(reader.page, until=until)):
+    while reader.after < until:
+        async with outbox.turn():
+            entries = await hosted.store.reading(partial(reader.whole_page, until=until))
         for entry in entries:
             update = unwrap(entry.update)[1] if isinstance(entry, Event) else {}
             if update.get("sessionUpdate") not in NOT_HISTORY:
                 outbox.put(dialect.live(entry, {}), route)
-        await outbox.room()
 
 
 async def _send_unfinished(client: Recipient, state: State, route: str | None) -> None:

@@ -29,6 +29,7 @@ class ClientState(ABC):
         self.capabilities = Capabilities()  # as offered to this client
         self.backend_agent: Agent | None = None  # whole, where `capabilities` has less of it
         self.attachments: dict[str, Attachment] = {}  # by session, once it has been answered
+        self.forking = asyncio.Lock()  # so that one client's forks leave room for another's
         self.agent_sessions = AgentSessions(node.backend, peer)
 
     @property

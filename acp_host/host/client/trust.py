@@ -1,5 +1,6 @@
 """What a remote caller gets less of than the user of this machine."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Final
 
@@ -26,10 +27,12 @@ def offered_to(caller: Caller, capabilities: Capabilities) -> Capabilities:
     return replace(capabilities, mcp=frozenset(), auth_methods=methods, agent=agent)
 
 
-def check_directory(caller: Caller, directory: str) -> None:
-    if not caller.may_work_in(directory):
-        allowed = ", ".join(map(str, caller.roots or ())) or "there are none"
-        raise RpcError(INVALID_PARAMS, f"{directory} is outside this host's roots: {allowed}")
+def check_directories(caller: Caller, directories: Iterable[str]) -> None:
+    """It asks the disk about every part of each path."""
+    for directory in dict.fromkeys(directories):
+        if not caller.may_work_in(directory):
+            allowed = ", ".join(map(str, caller.roots or ())) or "there are none"
+            raise RpcError(INVALID_PARAMS, f"{directory} is outside this host's roots: {allowed}")
 
 
 def check_extension(caller: Caller, offered: Capabilities, call: Call) -> None:

@@ -28,6 +28,7 @@ _REMEMBERED_HOSTS: Final = 256
 
 
 class Survey(NamedTuple):
+    keys: frozenset[int]
     seen: dict[int, Observation]  # by session key; a purged session is missing
     serial: int  # in the order in which surveys began
     clock: float  # the heartbeat's, as it began
@@ -53,6 +54,13 @@ class Cluster:
     async def join(self) -> None:
         if not self._joined:
             await self._store.writing(self._register)
+
+    async def rejoin(self) -> None:
+        """After a rest, in which a backup that knows nothing of this host may have come back."""
+        await self._store.wake()
+        self._joined = False
+        with suppress(StoreError):  # a database that cannot be written can still be replayed
+            await self.join()
 
     async def leave(self) -> None:
         self._store.watcher.on_tick = lambda: None
@@ -108,7 +116,8 @@ class Cluster:
 
     async def survey(self, keys: list[int]) -> Survey:
         serial, clock = next(self._surveys), self.heartbeat.clock
-        return Survey(await self._store.reading(partial(self._survey, keys)), serial, clock)
+        seen = await self._store.reading(partial(self._survey, keys))
+        return Survey(frozenset(keys), seen, serial, clock)
 
     def retract(self, command_id: int) -> None:
         self._retracted.append(command_id)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from typing import Final
 
 from acp_host.host.api.backend import Backend
+from acp_host.host.api.containment import contained
 from acp_host.host.api.turn import Session
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.tasks import Signal, Tasks, logger
@@ -83,11 +84,12 @@ class _Opening:
 
     async def _stay(self, backend: Backend) -> None:
         try:
-            async with backend.open(self.session) as self.session.resource:
-                self.ready = True
-                self._changed.notify()
-                await self._changed.until(lambda: self._closing)
-        except (Exception, SystemExit) as error:
+            with contained():
+                async with backend.open(self.session) as self.session.resource:
+                    self.ready = True
+                    self._changed.notify()
+                    await self._changed.until(lambda: self._closing)
+        except Exception as error:
             self._error = error
             if self.ready or RpcError.describing(error) is not error:
                 logger.error("The backend failed in session %s", self.session.id, exc_info=error)

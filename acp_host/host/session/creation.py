@@ -10,9 +10,9 @@ from acp_host.host.api.turn import Purpose
 from acp_host.host.session import belonging
 from acp_host.host.session.hosted import HostedSession
 from acp_host.host.session.shared import Subscriber
-from acp_host.store import sessions
 from acp_host.store.append import Tip
 from acp_host.store.errors import ConflictError, StoreError
+from acp_host.store.maintenance import purge
 from acp_host.store.store import created
 
 
@@ -22,7 +22,7 @@ async def create(
     """Make the session, and return what the backend adds to the response."""
     await hosted.cluster.join()
     hosted.refuse_if_stopping()
-    tip, caller = Tip(hosted.id, holder=hosted.cluster.host_id), creator.peer.caller
+    tip, caller = Tip(hosted.id, holder=hosted.cluster.host_id, unlisted=True), creator.peer.caller
     runner = hosted.run(tip)
     backend = runner.backend
     runner.journal.add(created(settings["cwd"], caller.owner), caller.name)
@@ -41,15 +41,18 @@ async def create(
     return await introduce(hosted, creator, "adopt" if adopting else "new")
 
 
-async def introduce(hosted: HostedSession, creator: Subscriber, purpose: Purpose) -> Json:
-    """Have the backend open a session that no client knows of, or else remove it."""
+async def introduce(hosted: HostedSession, creator: Subscriber, purpose: Purpose | None) -> Json:
+    """Make a session that no client knows of ready, or else remove it.
+
+    With a `purpose`, the backend opens it first.
+    """
     hosted.creating, runner = True, None
     try:
         runner = await hosted.own()
         assert runner
-        session = await runner.backend_session(creator, purpose)
+        session = await runner.backend_session(creator, purpose) if purpose else None
         await creator.configure_at_start()
-        await runner.journal.flush()
+        await runner.journal.announce()
     except BaseException:
         if runner and isinstance(runner.journal.failure, ConflictError):
             raise runner.journal.failure from None  # it is another process's now
@@ -60,12 +63,11 @@ async def introduce(hosted: HostedSession, creator: Subscriber, purpose: Purpose
         hosted.creating = False
         hosted.changed.notify()
     hosted.clients_changed()
-    return session.result()
+    return session.result() if session else {}
 
 
 async def discard(hosted: HostedSession) -> None:
     """Remove a session that no client has been told of."""
     await hosted.retire()
     hosted.purged = True
-    store = hosted.store
-    await store.writing(lambda conn: sessions.erase(store.database, conn, hosted.key))
+    await hosted.store.working(lambda database: purge.discard(database, hosted.key))

@@ -11,6 +11,7 @@ from acp_host.conversation import commands, queue
 from acp_host.conversation.config import check_value, config_update, with_values
 from acp_host.conversation.events import Fact, member
 from acp_host.host.api.backend import Backend
+from acp_host.host.api.containment import contained
 from acp_host.host.api.relay_session import RelaySession, relayed
 from acp_host.host.session import belonging
 from acp_host.host.session.runner import Runner
@@ -90,7 +91,8 @@ async def _run_and_reply(runner: Runner, command_id: int, posted: Json) -> None:
             lambda conn: coordination.start_call(conn, command_id)
         ):
             raise call_interrupted()
-        reply = {"result": await run(runner, command, actor, None)}
+        with contained():
+            reply = {"result": await run(runner, command, actor, None)}
     except UnknownSessionError:
         reply = {"unknown": True}
     except StoreError:

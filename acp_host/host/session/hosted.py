@@ -151,6 +151,8 @@ class HostedSession(SharedSession):
             tip, leftovers = await self.cluster.claim(self.id, self.key, self.liveness.abandoned)
             if tip is None:
                 return None
+            if tip.key != self.key:
+                await self._relocate()
             await self.follow(tip.state.head)
             runner = self.run(tip)
             runner.recover(leftovers, self._outage)
@@ -163,6 +165,7 @@ class HostedSession(SharedSession):
 
     def run(self, tip: Tip) -> Runner:
         journal = self.store.journal(tip, self.publish)
+        journal.withheld = self.creating
         runner = self.runner = Runner(self._node, self, self.inbox, journal, self.start_retiring)
         journal.on_failure = partial(self._lost, runner)
         self._holder = self._node.id
@@ -239,13 +242,15 @@ class HostedSession(SharedSession):
 
     def observe(self, survey: Survey) -> Awaitable[None]:
         """Act on what the database says. It may already be out of date."""
+        if self.key not in survey.keys:  # it has moved meanwhile
+            return self.look()
         seen, heartbeat = survey.seen.get(self.key), self.cluster.heartbeat
         is_latest = seen and self.liveness.note(seen, survey.serial, survey.clock, heartbeat)
         return self._observe(seen, bool(is_latest))
 
     async def _observe(self, seen: Observation | None, is_latest: bool) -> None:
         if seen is None:
-            self._vanish()
+            await self._relocate()
             return
         runner = self.runner
         if runner and (seen.epoch > runner.journal.tip.epoch or seen.head > runner.state.head):
@@ -276,10 +281,13 @@ class HostedSession(SharedSession):
             with suppress(RpcError):
                 await self.own()
 
-    def _vanish(self) -> None:
+    async def _relocate(self) -> None:
+        """Its key has no session any more: it was written anew under another, or purged."""
+        if self.runner and self.runner.journal.tip.key == self.key:
+            self.runner.journal.fail(ConflictError(f"Session {self.id} was rewritten or purged"))
+        if await self.move_to_new_key():
+            return
         self.purged = True
-        if self.runner:
-            self.runner.journal.fail(ConflictError(f"Session {self.id} was purged"))
         for attachment in list(self.attachments):
             attachment.detach()
         self.changed.notify()

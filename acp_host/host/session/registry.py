@@ -18,12 +18,14 @@ from acp_host.store.watcher import TICK
 from acp_host.tasks import logger
 
 _IDLE_TICK: Final = 2.0
-_SURVEY_SIZE: Final = 5000
+_SURVEY_SIZE: Final = 500
+_FEW_IDLE: Final = 50
 
 
 class Registry(dict[str, HostedSession]):
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._position: int | None = None  # in the feed, up to which every session was looked at
 
     @asynccontextmanager
     async def open(self, session_id: str, caller: Caller) -> AsyncIterator[HostedSession]:
@@ -74,14 +76,26 @@ class Registry(dict[str, HostedSession]):
                 if keys is None or monotonic() - last_full >= interval:
                     keys, last_full = None, monotonic()
                 try:
-                    await self._keep_up(keys)
-                    if monotonic() - last_search >= _IDLE_TICK:
+                    await self._keep_up(await self._worth_a_look() if keys is None else keys)
+                    if (
+                        not self._node.store.database.is_resting
+                        and monotonic() - last_search >= _IDLE_TICK
+                    ):
                         last_search = monotonic()
                         await self._take_up_awaited()
-                except StoreError as error:
-                    logger.debug("Could not follow the database: %s", error)
-                except Exception:
-                    logger.exception("Could not follow the database")
+                except Exception as error:
+                    self._position = None
+                    report = logger.debug if isinstance(error, StoreError) else logger.exception
+                    report("Could not follow the database: %s", error)
+
+    async def _worth_a_look(self) -> Collection[int] | None:
+        """Many idle sessions are looked at only when the feed names them. None means all."""
+        active = {each.key for each in self.values() if each.is_active}
+        position, self._position = self._position, None
+        if len(self) - len(active) <= _FEW_IDLE:
+            return None
+        self._position, changed = await self._node.store.changed_since(position)
+        return None if changed is None else changed | active
 
     async def _keep_up(self, keys: Collection[int] | None) -> None:
         changed = [s for s in self.values() if s.key and (keys is None or s.key in keys)]

@@ -18,6 +18,7 @@ from acp_host.conversation.fold import Entity
 from acp_host.conversation.phases import Phase, Step
 from acp_host.conversation.state import State
 from acp_host.host.api import endings
+from acp_host.host.api.containment import contained
 from acp_host.host.api.relay_session import RelaySession, relayed
 from acp_host.host.api.turn import Purpose, Reply, Session, Turn
 from acp_host.host.api.validation import awaitable
@@ -191,7 +192,8 @@ class Runner:
                 return self._ending
             origin = self.shared.origins.get(turn.message_id)
             turn.session = await self.backend_session(origin, "prompt" if turn.blocks else "other")
-            reason = await awaitable(reply(turn)) or "end_turn"
+            with contained():
+                reason = await awaitable(reply(turn)) or "end_turn"
             known = reason in endings.STOP_REASONS or str(reason).startswith("_")
             if not known and not self.backend.relays:
                 raise ValueError(
@@ -199,7 +201,7 @@ class Runner:
                     "Send text with `await turn.say(text)`"
                 )
             return {"stopReason": reason}
-        except (Exception, SystemExit) as error:
+        except Exception as error:
             described = RpcError.describing(error)
             if described is not error and not self._ending and not self.journal.failure:
                 logger.error("The backend failed in session %s", self.shared.id, exc_info=error)

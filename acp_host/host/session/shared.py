@@ -14,9 +14,10 @@ from acp_host.host.cluster.liveness import Liveness
 from acp_host.host.cluster.node import Node
 from acp_host.protocol.dialect import SharedFrames
 from acp_host.protocol.errors import RpcError
-from acp_host.store.coordination import Presence
+from acp_host.store.coordination import Presence, new_key
 from acp_host.store.errors import UnknownSessionError
 from acp_host.store.log import LogReader
+from acp_host.store.sessions import state_at
 from acp_host.tasks import Signal
 
 
@@ -87,6 +88,11 @@ class SharedSession:
         lent = [each.peer.client.features for each in self.attachments if each.lends()]
         return Presence(len(present), passed, frozenset().union(*lent) if lent else None)
 
+    @property
+    def is_active(self) -> bool:
+        """Whether time alone can change something in it, such as who is still alive."""
+        return bool(self.users or self.state.busy or self.liveness.others)
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Keep it in memory. Work on a session that has left could be neither seen nor stopped."""
@@ -130,6 +136,20 @@ class SharedSession:
                 if not entries:
                     raise UnknownSessionError(self.id)
                 self.publish(entries)
+
+    async def move_to_new_key(self) -> bool:
+        """Returns whether it has one. Its state is folded again, as a redaction may change it."""
+        old = self.key
+        async with self._following:
+            if self.key == old:
+                key = await self.store.reading(lambda conn: new_key(conn, old))
+                if key is None:
+                    return False
+                self.state = await self.store.reading(lambda c: state_at(c, key, self.state.head))
+                self.key = key
+                self.clients_changed()
+                self.wake()
+        return True
 
     def publish(self, entries: list[Entry]) -> None:
         head = self.state.head

@@ -5,12 +5,12 @@ from typing import Any, Final, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, select
 
-from acp_host.conversation.events import GENESIS, MAX_SEQ, Entry, Event, extend_chain
+from acp_host.conversation.events import GENESIS, MAX_SEQ, Entry, Event, Fact, expand, extend_chain
 from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader, shown_text
 from acp_host.store.maintenance.worker import Progress, unwatched
 from acp_host.store.statement import Statement
-from acp_host.store.tables import events, position, turns
+from acp_host.store.tables import events, in_session, position, turns
 
 # What reading a row that was edited by hand may raise.
 UNREADABLE: Final = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
@@ -42,8 +42,23 @@ class Anchor(NamedTuple):
     external: bool = False
 
 
+def redactions(conn: Connection, session: int) -> list[Event]:
+    found = select(events.c.key).filter_by(kind=Fact.REDACTED).order_by(events.c.key)
+    seqs = [key & MAX_SEQ for key in conn.scalars(found.where(in_session(events.c.key, session)))]
+    return [*expand(entry for seq in seqs for entry in LogReader(session, seq - 1).page(conn, seq))]
+
+
+def is_outdated(anchor: Anchor, redaction: Event) -> bool:
+    """Whether a head was saved before a redaction of some event that it covers."""
+    return any(first <= anchor.seq < redaction.seq for first, _ in redaction.update["events"])
+
+
 def check_log(
-    conn: Connection, session: Row[Any], kept: list[Anchor], progress: Progress = unwatched
+    conn: Connection,
+    session: Row[Any],
+    kept: list[Anchor],
+    redacted: list[Event],
+    progress: Progress = unwatched,
 ) -> Iterator[Problem]:
     """`kept` are values from outside the database."""
     of_session = select(turns).where(turns.c.session == session.key).order_by(turns.c.turn)
@@ -60,7 +75,7 @@ def check_log(
         if anchor.external:
             if anchor.seq > session.head:
                 yield Problem(session.session_id, None, _cut_short(session.head, anchor.seq))
-            elif chain != anchor.chain:
+            elif chain != anchor.chain and not any(is_outdated(anchor, r) for r in redacted):
                 what = f"events 1 to {anchor.seq} are not those that the heads file records"
                 yield Problem(session.session_id, None, what)
             continue
@@ -73,14 +88,9 @@ def check_log(
             yield Problem(session.session_id, anchor.turn, faults[0])
         # Going on from the recorded value keeps one fault from hiding the next.
         chain, sound_until, faults = _as_bytes(anchor.chain), anchor.seq, []
-    beyond = events.c.key.between(position(session.key, session.head) + 1, _end(session))
-    if extra := conn.scalar(select(events.c.key).where(beyond).order_by(events.c.key).limit(1)):
-        what = f"event {extra & MAX_SEQ} lies beyond the session's end at {session.head}"
+    if extra := LogReader(session.key, session.head).page(conn):
+        what = f"event {extra[0].seq} lies beyond the session's end at {session.head}"
         yield Problem(session.session_id, None, what)
-
-
-def _end(session: Row[Any]) -> int:
-    return position(session.key, MAX_SEQ)
 
 
 def _as_bytes(chain: Any) -> bytes:

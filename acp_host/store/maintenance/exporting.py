@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
+from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import Row, select
 
 from acp_host.conversation.events import GENESIS, Entry, expand, extend_chain, rfc3339
 from acp_host.store.database import Database
@@ -30,6 +32,20 @@ def log_pages(database: Database, session: int, until: int) -> Iterator[list[Ent
         yield page
 
 
+def checked_pages(database: Database, session: Row[Any]) -> Iterator[list[Entry]]:
+    """Raises DamagedError at the end, unless they added up to the session's chain."""
+    chain = GENESIS
+    with suppress(*UNREADABLE):
+        for page in log_pages(database, session.key, session.head):
+            chain = reduce(extend_chain, page, chain)
+            yield page
+    if chain != session.chain:
+        raise DamagedError(
+            f"Session {session.session_id} was changed meanwhile, or its log is damaged. "
+            "Run `acp-host verify`"
+        )
+
+
 def export_session(
     database: Database, session_id: str, progress: Progress = unwatched
 ) -> Iterator[bytes]:
@@ -47,8 +63,8 @@ def export_session(
             progress(len(lines))
     if chain != session.chain:
         raise DamagedError(
-            f"The export of session {session_id} cannot be imported: it was purged meanwhile, "
-            "or its log is damaged. Run `acp-host verify`"
+            f"The export of session {session_id} cannot be imported: it was purged or redacted "
+            "meanwhile, or its log is damaged. Run `acp-host verify`"
         )
 
 
@@ -63,8 +79,9 @@ def export_all(database: Database, progress: Progress = unwatched) -> Iterator[b
         except DamagedError as error:
             damaged.append(str(error))
     with database.read() as conn:
-        for row in conn.execute(select(purges).order_by(purges.c.id)):
-            head = Head(row.session_id, row.events, row.chain)
-            yield head.line("purge", actor=row.actor, at=rfc3339(row.purged_at))
+        purged = conn.execute(select(purges).order_by(purges.c.id)).all()
+    for row in purged:
+        head = Head(row.session_id, row.events, row.chain)
+        yield head.line("purge", actor=row.actor, at=rfc3339(row.purged_at))
     if damaged:
         raise DamagedError("\n".join(damaged))

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, Final, Literal, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import Row, select, update
 
 from acp_host.codec import Json
 from acp_host.conversation import facts
@@ -26,23 +26,24 @@ from acp_host.conversation.fold import checked_id, key_of
 from acp_host.conversation.state import State
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.requests import MAX_KEY_LENGTH, SystemPrompt
-from acp_host.store.append import Tip, settle, write_rows
+from acp_host.store.append import Tip, settle
 from acp_host.store.copy import batches, write_entries
 from acp_host.store.database import Database
 from acp_host.store.errors import ConflictError, StoreError
 from acp_host.store.maintenance import records
 from acp_host.store.maintenance.exporting import log_pages
+from acp_host.store.maintenance.purge import record_purge
 from acp_host.store.maintenance.records import FileError, Head, Lines
+from acp_host.store.maintenance.stage import Stage
 from acp_host.store.maintenance.sweep import sweep
 from acp_host.store.maintenance.worker import Worker, session_row
-from acp_host.store.projector import summary
 from acp_host.store.sessions import load_tip
 from acp_host.store.store import created
-from acp_host.store.tables import detached, purges, sessions
+from acp_host.store.tables import purges, sessions
 
 # A host that never lived, so that whoever opens the session closes any work as interrupted.
 _NOBODY: Final = "0" * 24
-_BATCHES_AT_ONCE: Final = 4
+_BATCHES_AT_ONCE: Final = 2
 _RUN_BYTES: Final = 256 * 1024
 _stamp = attrgetter("at", "turn", "message_id", "actor", "kind")
 
@@ -73,6 +74,7 @@ def import_lines(database: Database, lines: Lines) -> Iterator[Outcome]:
             sweep(worker)
         raise
     sweep(worker)
+    worker.finish_index()
 
 
 class _Source:
@@ -205,8 +207,7 @@ def _import_session(worker: Worker, source: _Source) -> Outcome:
             _write_at_once(worker, source.head, known, chain.from_iterable(first))
         else:
             earlier = log_pages(worker.database, known.key, known.head) if known else ()
-            whole = chain(batches(chain.from_iterable(earlier)), first, rest)
-            _write_in_stages(worker, source.head, known, whole)
+            _write_in_stages(worker, source.head, known, chain(earlier, first, rest))
     except ConflictError as conflict:
         source.skip(total)
         return Outcome(session_id, "refused", f"Line {source.line}: {conflict}")
@@ -238,45 +239,16 @@ def _write_at_once(
 def _write_in_stages(
     worker: Worker, head: Head, known: Row[Any] | None, whole: Iterable[list[Entry]]
 ) -> None:
-    """Write under a key that no session has, where nothing reads, and then give it the session."""
-    tip = Tip(head.session_id)
-    with worker.write() as conn:
-        placeholder = _row(tip) | {"session_id": worker.id}
-        tip.key = conn.execute(insert(sessions).returning(sessions.c.key), placeholder).scalar_one()
-        conn.execute(delete(sessions).where(sessions.c.key == tip.key))
-        worker.detach(conn, tip.key)
-    for batch in whole:
-        with worker.write() as conn:
-            _keep_stage(worker, conn, tip)
-            write_rows(worker.database, conn, tip, batch)
-    with worker.write() as conn:
-        _keep_stage(worker, conn, tip)
-        if known is not None:
-            worker.fence(conn, known)
-            conn.execute(delete(sessions).where(sessions.c.key == known.key))
-            worker.detach(conn, known.key)
-        if tip.chain != head.chain:
-            raise ConflictError(f"The log of session {head.session_id} here is damaged")
-        settle(worker.database, conn, tip)
-        publish = worker.database.insert(sessions).on_conflict_do_nothing()
-        if not conn.scalar(publish.returning(sessions.c.key), _row(tip) | {"key": tip.key}):
-            raise ConflictError(f"Session {head.session_id} was created meanwhile")
-        conn.execute(delete(detached).where(detached.c.session == tip.key))
-
-
-def _keep_stage(worker: Worker, conn: Connection, tip: Tip) -> None:
-    ours = update(detached).where(detached.c.session == tip.key, detached.c.worker == worker.id)
-    if not conn.execute(ours.values(worker=worker.id)).rowcount:
-        raise StoreError("the import lost its lock; run it again")
+    stage = Stage(worker, head.session_id)
+    stage.write(chain.from_iterable(whole))
+    if stage.tip.chain != head.chain:
+        raise ConflictError(f"The log of session {head.session_id} here is damaged")
+    with stage.step() as conn:
+        stage.publish(conn, known, **_lease(stage.tip))
 
 
 def _lease(tip: Tip) -> Json:
     return {"holder": _NOBODY if tip.state.busy else None, "imported": tip.state.head}
-
-
-def _row(tip: Tip) -> Json:
-    place = {"session_id": tip.session_id, "head": tip.state.head, "chain": tip.chain, "epoch": 0}
-    return place | _lease(tip) | summary(tip.state)
 
 
 def _record_purge(worker: Worker, head: Head, record: Json) -> None:
@@ -284,4 +256,4 @@ def _record_purge(worker: Worker, head: Head, record: Json) -> None:
     row = head._asdict() | when | {"actor": records.optional_id(record, "actor")}
     with worker.write() as conn:
         if conn.scalar(select(purges.c.id).filter_by(**when)) is None:
-            conn.execute(insert(purges), row)
+            record_purge(worker.database, conn, 0, row)

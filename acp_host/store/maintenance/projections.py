@@ -17,6 +17,7 @@ from acp_host.conversation.events import GENESIS, MAX_SEQ, extend_chain
 from acp_host.conversation.state import State, snapshot_fields
 from acp_host.store import history, tables
 from acp_host.store.database import Database
+from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader
 from acp_host.store.maintenance.chain import UNREADABLE
 from acp_host.store.projector import Changes, Projector, summary
@@ -79,12 +80,12 @@ def _serves(stored: Row[Any] | None, due: Row[Any] | None) -> bool:
 def _project(database: Database, conn: Connection, scratch: Connection, session: Row[Any]) -> State:
     for table in tables.PROJECTIONS:
         scratch.execute(delete(table))
-    projector, reader, chain = Projector(State(), GENESIS), LogReader(session.key), GENESIS
+    projector, reader, chain = Projector(State(), GENESIS, conn), LogReader(session.key), GENESIS
     while page := reader.page(conn, session.head):
         _, *links = accumulate(page, extend_chain, initial=chain)
         changes, chain = Changes(), links[-1]
         projector.project(scratch, session.key, page, links, changes)
-        changes.index.clear()
+        changes.texts.clear()
         changes.write(database, scratch)
     return projector.state
 
@@ -140,11 +141,12 @@ def _compare_entity(
         yield _mismatch(noun, entities, identity, stored, None)
         return
     if stored is None or not (stored == due or _mean_the_same(conn, session, stored, due)):
-        words = terms(searchable(history.stored_entity(due)))
+        words = terms(searchable(history.stored_entity(conn, due)))
         yield _mismatch(noun, entities, identity, stored, due._asdict())._replace(terms=words)
-    elif words := terms(searchable(history.stored_entity(stored))):
+    elif words := terms(searchable(history.stored_entity(conn, stored))):
         listed = database.matching([max(words)])
-        if conn.scalar(listed.where(listed.selected_columns.key == stored.key)) is None:
+        is_listed = conn.scalar(listed.where(listed.selected_columns.key == stored.key))
+        if not is_listed and not conn.scalar(select(tables.unindexed).filter_by(**identity)):
             what = f"{noun} is missing from the search index"
             yield Mismatch(what, stored.turn, entities, identity, stored._asdict(), words)
 
@@ -157,9 +159,11 @@ def _mean_the_same(conn: Connection, session: Row[Any], stored: Row[Any], due: R
 
     try:
         # The views read columns that a replay does not, so a row must also agree with itself.
-        rewritten = history.entity_row(session.key, history.stored_entity(stored), stored.open)
+        (source,) = history.sources(conn, [stored])
+        entity = history.with_source(stored, source)
+        rewritten = history.entity_row(session.key, entity, stored.open, source)
         if rewritten != stored._asdict() or stored.last_seq > session.head:
             return False
         return meaning(stored) == meaning(due)
-    except UNREADABLE:
+    except (*UNREADABLE, StoreError):
         return False

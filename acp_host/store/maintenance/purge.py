@@ -7,11 +7,13 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, insert, select
 
+from acp_host.codec import Json
+from acp_host.store import commits
 from acp_host.store.database import Database
 from acp_host.store.errors import ConflictError
-from acp_host.store.maintenance.sweep import READER_PATIENCE, sweep
+from acp_host.store.maintenance.sweep import READER_PATIENCE, erase_rows, sweep
 from acp_host.store.maintenance.worker import Progress, Worker, unwatched
-from acp_host.store.tables import purges, sessions
+from acp_host.store.tables import agent_sessions, purges, sessions
 
 Chosen = Sequence[Row[Any]]  # each with `session_id`, `title` and `head`
 
@@ -55,7 +57,7 @@ def purge(
     actor: str,
     progress: Progress = unwatched,
     *,
-    rewrite: bool | None = None,
+    rewrite: bool = False,
     patience: float = READER_PATIENCE,
 ) -> list[ConflictError]:
     """Erase sessions. Returns why any was kept: it is in use, or changed after it was chosen."""
@@ -63,15 +65,33 @@ def purge(
 
     def remove(conn: Connection, session: Row[Any]) -> None:
         try:
-            worker.fence(conn, session)
+            worker.remove(conn, session)
         except ConflictError as conflict:
             kept.append(conflict)
             return
-        conn.execute(delete(sessions).where(sessions.c.key == session.key))
-        worker.detach(conn, session.key)
         record = {"session_id": session.session_id, "events": session.head, "chain": session.chain}
-        conn.execute(insert(purges), record | {"actor": actor, "purged_at": int(time() * 1000)})
+        record |= {"actor": actor, "purged_at": int(time() * 1000)}
+        record_purge(database, conn, session.key, record)
 
     worker.each(chosen, remove)
     sweep(worker, progress, rewrite=rewrite, patience=patience)
     return kept
+
+
+def record_purge(database: Database, conn: Connection, session: int, row: Json) -> None:
+    purge_id = conn.execute(insert(purges).returning(purges.c.id), row).scalar_one()
+    commits.record(database, conn, [(session, 0, purge_id)])
+
+
+def discard(database: Database, session: int) -> None:
+    """Remove a session that no client has been told of, as if it had never been."""
+    named = select(sessions.c.session_id).where(sessions.c.key == session)
+    with Worker(database) as worker:
+        with worker.write() as conn:
+            conn.execute(delete(agent_sessions).where(agent_sessions.c.session_id.in_(named)))
+            if not conn.execute(delete(sessions).where(sessions.c.key == session)).rowcount:
+                return
+            worker.detach(conn, session)
+            commits.mark(database, conn, [session])
+        erase_rows(worker, [session])
+        worker.forget_detached()

@@ -11,16 +11,16 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import IO, Any, Final, NamedTuple
 
-from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_within, loads
+from acp_host.codec import Json, dumps, dumps_within, loads
 from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, Event, rfc3339, to_datetime
 from acp_host.conversation.fold import checked_id
 from acp_host.store.errors import StoreError
+from acp_host.store.journal import DEEPEST, MAX_EVENT_BYTES
 from acp_host.store.maintenance.worker import Progress, unwatched
 
 FORMAT: Final = 1
-MAX_LINE: Final = 256 * 1024 * 1024
+MAX_LINE: Final = 6 * MAX_EVENT_BYTES + 8192  # an export spells a control character in six
 _CHECK_BYTES: Final = 4
-_DEEPEST: Final = MAX_DEPTH + 20  # an update, inside all that a host may put around it
 _EPOCH: Final = to_datetime(0)
 _LATEST: Final = timedelta(days=365 * 8000)  # early enough to show in any time zone
 _time_text = lru_cache(1)(rfc3339)
@@ -82,7 +82,7 @@ def read_event(record: Json) -> Event:
         optional_id(record, "messageId"),
         optional_id(record, "actor"),
         update,
-        dumps_within(update, _DEEPEST),
+        dumps_within(update, DEEPEST),
     )
 
 

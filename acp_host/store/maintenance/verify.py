@@ -9,10 +9,17 @@ from typing import Any, Final
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
-from acp_host.conversation.events import MAX_SEQ, rfc3339
+from acp_host.conversation.events import MAX_SEQ, Event, rfc3339
 from acp_host.store.database import Database, Reindex
 from acp_host.store.errors import ConflictError
-from acp_host.store.maintenance.chain import UNREADABLE, Anchor, Problem, check_log
+from acp_host.store.maintenance.chain import (
+    UNREADABLE,
+    Anchor,
+    Problem,
+    check_log,
+    is_outdated,
+    redactions,
+)
 from acp_host.store.maintenance.projections import Mismatch, mismatches, scratch_database
 from acp_host.store.maintenance.records import Head, Lines
 from acp_host.store.maintenance.worker import Progress, Worker, session_row, unwatched
@@ -22,12 +29,14 @@ Heads = dict[str, list[Anchor]]
 
 _PROBLEMS_PER_SESSION: Final = 20
 _REPAIRS_AT_ONCE: Final = 50
+_STRETCHES_SHOWN: Final = 10
 
 
 @dataclass(slots=True)
 class Verdict:
     head: Head
     problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     repaired: int = 0  # rows
 
 
@@ -63,7 +72,12 @@ def verify(
                     continue  # purged meanwhile
                 verdict = Verdict(Head(session_id, session.head, session.chain))
                 try:
-                    broken = check_log(conn, session, (heads or {}).get(session_id, []), progress)
+                    kept, redacted = (
+                        (heads or {}).get(session_id, []),
+                        redactions(conn, session.key),
+                    )
+                    verdict.notes += (_described(session_id, each, kept) for each in redacted)
+                    broken = check_log(conn, session, kept, redacted, progress)
                     verdict.problems += islice(broken, _PROBLEMS_PER_SESSION)
                     if not verdict.problems:
                         wrong = mismatches(database, conn, scratch, session)
@@ -71,6 +85,17 @@ def verify(
                 except UNREADABLE as error:
                     verdict.problems.append(Problem(session_id, None, f"unreadable: {error!r}"))
             yield verdict
+
+
+def _described(session_id: str, redaction: Event, kept: list[Anchor]) -> str:
+    stretches = redaction.update["events"]
+    shown = [f"{first}" if first == last else f"{first}-{last}" for first, last in stretches]
+    where = ", ".join(shown[:_STRETCHES_SHOWN]) + " and more" * (len(shown) > _STRETCHES_SHOWN)
+    note = f"{session_id} was redacted by {redaction.actor} at {rfc3339(redaction.at)}"
+    outdated = any(is_outdated(anchor, redaction) for anchor in kept)
+    return (
+        f"{note}, in events {where}" + ". A head from before then proves only its length" * outdated
+    )
 
 
 def _deal_with(
@@ -101,8 +126,7 @@ def _repair(database: Database, conn: Connection, mismatch: Mismatch) -> None:
     if row is not None:
         conn.execute(insert(table), row)
     if mismatch.terms:
-        # Any stale terms may stay: a search confirms what the index tells it.
-        database.reindex(conn, [Reindex(identity["key"], [], mismatch.terms)])
+        database.reindex(conn, [Reindex(identity["key"], mismatch.terms)])
 
 
 def absentees(database: Database, heads: Heads) -> tuple[list[Problem], list[str]]:

@@ -5,20 +5,20 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Self, TypeVar
 
-from sqlalchemy import Connection, Row, func, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
-from acp_host.store.database import Database
+from acp_host.store import commits
+from acp_host.store.database import REST, Database
 from acp_host.store.errors import ConflictError
+from acp_host.store.indexing import Indexer
 from acp_host.store.tables import detached, sessions
 
 T = TypeVar("T")
 Progress = Callable[[int], None]
 
-_SHIFT: Final = 0.25
-# SQLite has no queue for its lock: a waiting writer tries again at most 0.1 s later.
-_REST: Final = 0.11
+_SHIFT: Final = 0.03  # seconds for which other writers are kept waiting
 _SESSIONS_AT_ONCE: Final = 500
 
 
@@ -32,13 +32,19 @@ class Worker:
         self.id = os.urandom(12).hex()
         self._worked = 0.0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.database.drop_lock(self.id)
+
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        if self._worked >= _SHIFT and self.database.engine.name == "sqlite":
-            time.sleep(_REST)
+        if self._worked >= _SHIFT / 2:
+            time.sleep(REST)
             self._worked = 0.0
+        start = time.monotonic()
         with self.database.write() as conn:
-            start = time.monotonic()
             yield conn
         self._worked += time.monotonic() - start
 
@@ -69,6 +75,21 @@ class Worker:
         self.database.hold_lock(self.id)
         conn.execute(insert(detached), {"session": session, "worker": self.id})
 
+    def forget_detached(self) -> None:
+        with self.write() as conn:
+            conn.execute(delete(detached).where(detached.c.worker == self.id))
+
+    def remove(self, conn: Connection, seen: Row[Any]) -> None:
+        """Take a session that is as it was seen away from its rows. Raises as `fence` does."""
+        self.fence(conn, seen)
+        conn.execute(delete(sessions).where(sessions.c.key == seen.key))
+        self.detach(conn, seen.key)
+
+    def finish_index(self) -> None:
+        indexer = Indexer(self.database)
+        while indexer.step():
+            time.sleep(REST)
+
     def fence(self, conn: Connection, seen: Row[Any]) -> None:
         """Keep other writers off a session that is as it was seen. They will read it afresh.
 
@@ -82,7 +103,7 @@ class Worker:
         if now.busy and now.holder and self.database.is_alive(conn, now.holder):
             raise ConflictError(f"A host is working in session {seen.session_id}")
         conn.execute(update(sessions).where(*as_seen).values(epoch=sessions.c.epoch + 1))
-        self.database.notify(conn, [seen.key])
+        commits.mark(self.database, conn, [seen.key])
 
 
 def session_row(conn: Connection, session_id: str) -> Row[Any] | None:

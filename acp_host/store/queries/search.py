@@ -14,7 +14,7 @@ from acp_host.conversation.events import MAX_SEQ, MESSAGE_TYPES, UNKNOWN_TIME, k
 from acp_host.store import history
 from acp_host.store.database import Database
 from acp_host.store.queries.search_words import Query, Span
-from acp_host.store.tables import IS_OPEN, entities, position, sessions
+from acp_host.store.tables import IS_OPEN, entities, position, sessions, unindexed
 from acp_host.store.terms import searchable
 
 Condition = ColumnElement[bool]
@@ -98,8 +98,8 @@ def search(
         return [seen, _has_row(entities.c.key, key, conditions)] if conditions else [seen]
 
     indexed = (key for part in parts for key in _newest_first(conn, part, kept))
-    # The index lacks the latest chunks of an open entity.
-    opened = select(entities.c.key).where(IS_OPEN).subquery()
+    # The index lacks the latest chunks of an open entity, and a long text at first.
+    opened = select(entities.c.key).where(IS_OPEN).union(select(unindexed.c.key)).subquery()
     still_open = sorted(conn.scalars(select(opened).where(*kept(opened.c.key))), reverse=True)
     rows = _rows(conn, merge(indexed, still_open, reverse=True))
     hits = (hit for row in rows if (hit := _hit(conn, query, row)))

@@ -24,6 +24,7 @@ _ACTS: Final = {
     Fact.UNARCHIVED: "Unarchived",
     Fact.DELETED: "Deleted",
     Fact.RESTORED: "Restored",
+    Fact.REDACTED: "Redacted",
     Fact.DROPPED: "Prompt dropped",
     Fact.ADOPTED: "Adopted from the agent's own history",
     Fact.MOVED: "Moved",
