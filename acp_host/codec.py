@@ -9,6 +9,7 @@ Json = dict[str, Any]
 
 MAX_DEPTH = 200
 _ORJSON_DEPTH = 254
+_WORTH_COUNTING = 65_536  # bytes; beyond them, serializing again is quicker than counting brackets
 
 
 def loads(data: bytes | str) -> Any:
@@ -66,7 +67,8 @@ def dumps_within(value: Any, depth: int = MAX_DEPTH) -> bytes:
     The limit leaves room for the envelopes that the value is later put in.
     """
     data = _checked(value)
-    if len(data) > 2 * depth and data.count(b"[") + data.count(b"{") > depth:
+    is_long = len(data) > _WORTH_COUNTING
+    if is_long or (len(data) > 2 * depth and data.count(b"[") + data.count(b"{") > depth):
         for _ in range(_ORJSON_DEPTH - depth):
             value = [value]
         _checked(value)

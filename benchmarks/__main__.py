@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import auditing, footprint, history, latency, remote, streaming
+from benchmarks import auditing, footprint, history, latency, neighbours, remote, streaming
 from benchmarks.chart import bar_chart
 from benchmarks.rig import Rig
 from tests.support.needs import ROOT
@@ -30,6 +30,7 @@ MEASUREMENTS = {
     "memory": footprint.memory_use,
     "store": history.store_alone,
     "remote": remote.transports,
+    "neighbours": neighbours.pauses,
     "audit": auditing.audit,
 }
 

@@ -102,9 +102,9 @@ class Rig:
             self.run("stop", "--db", db)
 
     @contextmanager
-    def serve(self, db):
+    def serve(self, db, *more):
         token = self.run("token", "create", "benchmark", "--role", "admin", "--db", db)[1]
-        command = [ACP_HOST, "serve", "--db", db, "--listen", "127.0.0.1:0", *OURS]
+        command = [ACP_HOST, "serve", "--db", db, "--listen", "127.0.0.1:0", *OURS, *more]
         options = {"env": self.env, "cwd": self.folder, "stderr": subprocess.DEVNULL, "text": True}
         with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
             try:

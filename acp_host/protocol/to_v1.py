@@ -73,7 +73,7 @@ def exit_words(terminal: Json) -> str:
 
 
 def code(text: str, language: str = "") -> Json:
-    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
+    fence = "`" * (max(map(len, re.findall("```+", text)), default=2) + 1)
     return {"type": "content", "content": text_block(f"{fence}{language}\n{text}\n{fence}")}
 
 

@@ -60,6 +60,7 @@ class Batch:
     # Replies to commands in the inbox, so that a command and its effect commit together.
     replies: list[Json] = field(default_factory=list)
     minted: set[str] = field(default_factory=set)  # new IDs, which need no look-up
+    weight: int = 0  # about its size in bytes
     withheld: bool = False  # from the feed, if its session is still unlisted
     # Called in the writing thread, once Python's part is done and the database's begins.
     on_prepared: Callable[[], object] | None = None

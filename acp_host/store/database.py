@@ -4,7 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Final, NamedTuple, Self
 
 from sqlalchemy import Connection as Connection  # other packages only pass one on
@@ -45,6 +45,7 @@ class Database(ABC):
     _begin_read: str
     # How long a host must be seen without its lock before it counts as dead.
     death_grace: float
+    has_many_writers = False
 
     def __init__(self) -> None:
         self._write_lock = threading.Lock()
@@ -105,6 +106,10 @@ class Database(ABC):
             except BaseException:
                 self._roll_back(conn)
                 raise
+
+    def write_aside(self) -> AbstractContextManager[Connection]:
+        """Like `write`, but where `has_many_writers`, it keeps no other transaction waiting."""
+        return self.write()
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -249,7 +249,7 @@ class Journal:
     def take(self) -> Batch:
         self._end_run()
         batch, self._pending = self._pending, Batch(self.tip, [])
-        batch.withheld = self.withheld
+        batch.withheld, batch.weight = self.withheld, self._weight
         self._batches_taken += 1
         self._outpaces_disk = self._weight > _MAX_WEIGHT
         if self._outpaces_disk:

@@ -2,8 +2,8 @@
 
 import secrets
 import threading
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from selectors import EVENT_READ, DefaultSelector
 from typing import Any, Final
 
@@ -112,6 +112,7 @@ class Postgres(Database):
     _begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
     # A live host loses its lock with its connection, and needs a moment to take it again.
     death_grace = 2.0
+    has_many_writers = True
 
     def __init__(self, address: str) -> None:
         super().__init__()
@@ -170,6 +171,16 @@ class Postgres(Database):
             conn = self._writer()
             execute(conn, _BEGIN_WRITE)
         return conn
+
+    @contextmanager
+    def write_aside(self) -> Iterator[Connection]:
+        with self.explained(), self.engine.connect() as conn:
+            try:
+                execute(conn, _BEGIN_WRITE)
+                yield conn
+                self._commit(conn)
+            finally:
+                self._roll_back(conn)
 
     def table_names(self, conn: Connection) -> set[str]:
         query = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"

@@ -76,10 +76,10 @@ class Files:
         """Set room aside, in proportion to the database, for a purge of a full disk."""
         with suppress(OSError):
             wanted = min(RESERVE_BYTES, 2 * self.path.stat().st_size)
-            if self.free_bytes > 2 * wanted:
-                self.folder.mkdir(mode=0o700, exist_ok=True)
-                with self._reserve.open("ab") as reserve:  # random, or a disk might compress it
-                    reserve.write(os.urandom(max(wanted - reserve.tell(), 0)))
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            with self._reserve.open("ab") as reserve:
+                missing = min(wanted - reserve.tell(), self.free_bytes - RESERVE_BYTES)
+                reserve.write(os.urandom(max(missing, 0)))  # random, or a disk might compress it
 
     def use_reserve(self) -> bool:
         """Give that room up if the disk is short of it, and return whether it is."""

@@ -11,11 +11,12 @@ from acp_host.store.errors import ConflictError, StoreError, UnavailableError
 from acp_host.store.journal import Journal
 from acp_host.store.sessions import load_tip
 from acp_host.store.upkeep import Upkeep
-from acp_host.tasks import Signal, logger
+from acp_host.tasks import Signal, Tasks, logger
 
 # The least time between commits that hold only streamed text, which would otherwise take more of
 # the processor than producing the text does.
 _STREAM_INTERVAL: Final = 0.004
+_HEAVY: Final = 2 * 1024 * 1024
 _CLOSED: Final = "The store is closed"
 
 
@@ -23,11 +24,14 @@ class Writer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: dict[Journal, None] = {}
+        self._taken: dict[str, Journal] = {}  # those that are being committed, by session
         self._work = Signal()
         self._urgent = False
         self._closing = False
         self._last_start = 0.0
         self._thread = ThreadPoolExecutor(1)  # its own, which a backend's threads cannot starve
+        self._aside_thread = ThreadPoolExecutor(1)
+        self._aside = Tasks()
         self._upkeep = Upkeep(database)
         self._tidying: asyncio.Task[None] | None = None
         self.commits = 0
@@ -49,28 +53,43 @@ class Writer:
         self.hurry()
 
     async def run(self) -> None:
-        batches: dict[Batch, Journal] = {}
         try:
             while True:
-                await self._work.until(lambda: self._waiting or self._closing)
+                await self._work.until(lambda: self._ready() or (self._closing and not self._taken))
                 if not self._waiting:
                     return
                 await self._gather()
-                if batches := self._take():
+                batches = self._take()
+                for batch in [*filter(self._goes_aside, batches)]:
+                    self._aside.spawn(self._write({batch: batches.pop(batch)}))
+                if batches:
                     await self._write(batches)
-                    batches = {}
         finally:
             # An event loop that ends cancels this task, while others may still wait for it.
             self._closing = True
+            self._aside.cancel()
             if self._tidying:
                 self._tidying.cancel()
             self._thread.shutdown()
-            for journal in [*batches.values(), *self._waiting]:
+            self._aside_thread.shutdown()
+            for journal in [*self._taken.values(), *self._waiting]:
                 journal.fail(StoreError(_CLOSED))
+
+    def _ready(self) -> bool:
+        return any(journal.tip.session_id not in self._taken for journal in self._waiting)
+
+    def _goes_aside(self, batch: Batch) -> bool:
+        """Whether it is committed on its own, so that other sessions need not wait for it."""
+        return batch.weight > _HEAVY and self._database.has_many_writers
 
     async def _write(self, batches: dict[Batch, Journal]) -> None:
         # The next batch gathers on the event loop while this one is written.
-        failures = await asyncio.wrap_future(self._thread.submit(self._commit, list(batches)))
+        names = [journal.tip.session_id for journal in batches.values()]
+        thread = self._aside_thread if self._goes_aside(next(iter(batches))) else self._thread
+        failures = await asyncio.wrap_future(thread.submit(self._commit, list(batches)))
+        for name in names:
+            del self._taken[name]
+        self._work.notify()
         self.commits += 1
         for batch, journal in batches.items():
             try:
@@ -98,17 +117,22 @@ class Writer:
 
     def _take(self) -> dict[Batch, Journal]:
         # A session's old and new writers take turns, so that the database can tell them apart.
-        firsts: dict[str, Journal] = {}
+        batches = {}
         for journal in list(self._waiting):
-            if firsts.setdefault(journal.tip.session_id, journal) is journal:
+            if (name := journal.tip.session_id) not in self._taken:
                 del self._waiting[journal]
-        return {journal.take(): journal for journal in firsts.values() if not journal.failure}
+                if not journal.failure:
+                    self._taken[name] = batches[journal.take()] = journal
+        return batches
 
     def _commit(self, batches: list[Batch]) -> dict[Batch, StoreError]:
         heads = [batch.tip.state.head for batch in batches]
+        database = self._database
         try:
-            with self._database.write() as conn:
-                refused, position = append(self._database, conn, batches)
+            with (
+                database.write_aside if self._goes_aside(batches[0]) else database.write
+            )() as conn:
+                refused, position = append(database, conn, batches)
         except Exception as error:
             if len(batches) > 1 and not isinstance(error, UnavailableError):
                 return self._commit_apart(batches, heads)

@@ -108,9 +108,10 @@ def test_the_manuals_queries_answer_their_questions(db, spawn):
 
 def test_the_manual_lists_every_column(db, database):
     assert len(VIEWS) == 9
-    with database.read() as conn:
+    with contextlib.closing(connect(db)) as connection:
         for view, columns in VIEWS.items():
-            assert ", ".join(conn.exec_driver_sql(f"SELECT * FROM {view}").keys()) == columns
+            described = connection.execute(f"SELECT * FROM {view}").description
+            assert ", ".join(column[0] for column in described) == columns
 
 
 def test_the_views_agree_with_the_log(db, monkeypatch):

@@ -74,7 +74,7 @@ def test_every_client_and_reader_has_the_whole_output_and_the_exit_code(connect,
         page = cli("export", session, "--format", form, "--db", db).stdout
         assert "alpha\nomega é" in page and "Exit code" in page
     v2.prompt(session, "next")
-    assert "Output: alpha\nomega é\nExit code: 3" in puppet.handed_over
+    assert "Output: alpha\nomega é\n\nExit code: 3" in puppet.handed_over
     assert logs.problems(db) == []
 
 

@@ -305,7 +305,8 @@ def test_secrets_that_an_agent_repeats_or_asks_for_are_not_logged(puppet):
 
 
 def test_extra_fields_pass_on_early_commands_and_unchanged_options(puppet):
-    commands = emit("available_commands_update", availableCommands=[], futureField=1)
+    offered = [{"name": "review", "description": "Review"}]
+    commands = emit("available_commands_update", availableCommands=offered, futureField=1)
     puppet.set(before={"session/new": [commands]})
     client = lenient(puppet.host(1))
     session = client.new_session()

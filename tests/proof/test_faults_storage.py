@@ -47,9 +47,9 @@ def sessions_in(db):
 
 def is_swept(db):
     total = sum(sessions_in(db).values())
-    return sql(db, "SELECT count(*) FROM events") == [(total,)] and not sql(
-        db, "SELECT 1 FROM detached"
-    )
+    rows = "SELECT chunks FROM events UNION ALL SELECT chunks FROM tail"
+    stored = sum(chunks or 1 for (chunks,) in sql(db, rows))
+    return stored == total and not sql(db, "SELECT 1 FROM detached")
 
 
 @pytest.fixture(params=["sqlite, killed", "postgres, killed", "sqlite, full"])

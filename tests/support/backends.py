@@ -4,11 +4,14 @@ Each step is a method of `Steps`. Any other prompt is answered with "heard: " an
 """
 
 import asyncio
+import builtins
 import contextlib
 import json
 import os
 import subprocess
 from pathlib import Path
+
+import anyio
 
 from acp_host import Backend, RpcError
 
@@ -136,6 +139,17 @@ class Steps:
 
     async def fail(self, message, code=None):
         raise RpcError(code, message) if code else RuntimeError(message)
+
+    async def escape(self, name, how="directly"):
+        """Raise a built-in exception, such as SystemExit."""
+
+        async def child():
+            raise getattr(builtins, name)("escaped")
+
+        if how == "in a group":
+            async with anyio.create_task_group() as group:
+                group.start_soon(child)
+        await (child() if how == "directly" else asyncio.gather(child()))
 
     async def noise(self):
         print("noise from print", flush=True)

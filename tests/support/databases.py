@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.needs import require
+from tests.support.needs import installed, require
 from tests.support.waiting import PATIENCE, eventually
 
 
@@ -53,12 +53,19 @@ def postgres_program(name):
     return str(Path(initdb).resolve().with_name(name))
 
 
+def postgres_release(version):
+    """The programs of one major version, outside the checkout, where its server's user can read."""
+    prefix = Path(f"/tmp/acp-host-tests-{os.geteuid()}/postgresql-{version}")
+    create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"]
+    return installed(prefix, *create, "--prefix", prefix, f"postgresql={version}") / "bin"
+
+
 class Cluster:
     """A private server that listens only on a unix socket. Use it as a context manager."""
 
-    def __init__(self, durable=False):
+    def __init__(self, durable=False, programs=None):
         self._fsync = "on" if durable else "off"
-        self._initdb = postgres_program("initdb")
+        self._programs = programs or Path(postgres_program("initdb")).parent
         self._numbers = itertools.count()
         self._server = None
 
@@ -70,7 +77,7 @@ class Cluster:
             self._as_owner["user"] = "postgres"
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8"]
         subprocess.run(
-            [self._initdb, "--no-sync", *options, "data"],
+            [self._programs / "initdb", "--no-sync", *options, "data"],
             check=True,
             stdout=subprocess.DEVNULL,
             **self._as_owner,
@@ -86,7 +93,7 @@ class Cluster:
         settings = ["--listen_addresses=", f"--fsync={self._fsync}", "--max_connections=200"]
         with (self.directory / "log").open("ab") as log:
             self._server = subprocess.Popen(
-                [postgres_program("postgres"), "-D", "data", "-k", self.directory, *settings],
+                [self._programs / "postgres", "-D", "data", "-k", self.directory, *settings],
                 stdout=log,
                 stderr=log,
                 **self._as_owner,

@@ -29,6 +29,8 @@ def unlogged(replayed, logged):
         ([("one", "A"), ("x", "X"), ("two", "B")], [("one", "A"), ("two", "B"), ("x", "X")], []),
         ([('<history/> say \\"hi\\" @file', "A")], [('say "hi"', "")], []),
         ([("Review the changes", "Fine.")], [("/review", "Fine.")], []),
+        ([("key hunter2", "A"), ("new", "B")], [("key [redacted]", "A")], ["new"]),
+        ([("Review it", "is hunter2.")], [("/r", "is [redacted].")], []),
         ([("new", "B")], [("/compact", "")], ["new"]),
         ([("This session is being continued from a", ""), ("one", "A")], [("one", "A")], []),
         ([("one", ""), ("[Request interrupted by user]", "No.", OTHER)], [("one", "")], []),

@@ -45,5 +45,5 @@ class _TaskFactory:
 async def _without_exit(work: Coroutine[Any, Any, Any]) -> Any:
     try:
         return await work
-    except (SystemExit, KeyboardInterrupt) as error:
+    except (SystemExit, KeyboardInterrupt, GeneratorExit) as error:
         raise RuntimeError(repr(error)) from error

@@ -49,7 +49,7 @@ class Scrubber:
         self._set(f"secure_delete = {'FAST' if spares else 'ON'}")
         try:
             yield
-            self._worker.repeat(_return_pages)
+            self._shrink()
         finally:
             self._set("secure_delete = ON")
 
@@ -59,7 +59,7 @@ class Scrubber:
         with self._worker.write() as conn:
             _merge_index(conn, -_PAGES_AT_ONCE)
         self._worker.repeat(partial(_merge_index, pages=_PAGES_AT_ONCE))
-        self._worker.repeat(_return_pages)
+        self._shrink()
         with self._database.explained(), self._database.engine.connect() as conn:
             if rewrite := rewrite or _pragma(conn, "page_count") >= _MOST_PAGES:
                 execute(conn, "VACUUM")
@@ -71,6 +71,10 @@ class Scrubber:
             self._patiently(self._restart_wal)
         finally:
             self._set(f"journal_size_limit = {WAL_BYTES}")
+
+    def _shrink(self) -> None:
+        """A step to each transaction: in a longer one, the pages would spill into the WAL."""
+        self._worker.repeat(_return_pages, shift=0)
 
     def _set(self, pragma: str) -> None:
         with self._database.write() as conn:

@@ -48,12 +48,12 @@ class Worker:
             yield conn
         self._worked += time.monotonic() - start
 
-    def repeat(self, step: Callable[[Connection], bool]) -> None:
+    def repeat(self, step: Callable[[Connection], bool], shift: float = _SHIFT) -> None:
         """Take small steps until one returns False, as many to a transaction as fit a shift."""
         more = True
         while more:
             with self.write() as conn:
-                end = time.monotonic() + _SHIFT
+                end = time.monotonic() + shift
                 while (more := step(conn)) and time.monotonic() < end:
                     pass
 
