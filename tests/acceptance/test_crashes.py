@@ -151,7 +151,7 @@ def full_disk(db, client):
         sql(db, "DROP FUNCTION refuse CASCADE")
     else:
         prlimit = require(getattr(resource, "prlimit", None), "this system has no prlimit")
-        pid, size = client.wire.process.pid, Path(f"{db}-wal").stat().st_size
+        pid, size = client.wire.process.pid, 4096  # less than one frame of the WAL
         before = prlimit(pid, resource.RLIMIT_FSIZE)
         prlimit(pid, resource.RLIMIT_FSIZE, (size, before[1]))
         yield

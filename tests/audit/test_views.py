@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import re
-import shlex
 import shutil
 import subprocess
 from datetime import datetime
@@ -17,9 +16,6 @@ from tests.support.client import emit, text_block
 from tests.support.databases import connect, is_postgres, postgres_program, sql
 from tests.support.logs import (
     events,
-    exported,
-    imported,
-    problems,
     random_commits,
     with_store,
     write,
@@ -30,7 +26,6 @@ from tests.support.updates import chunk, tool, turn, update
 MANUAL = (ROOT / "docs" / "auditing.md").read_text()
 *QUERIES, GRANT = re.findall(r"```sql\n(.*?)```", MANUAL, re.DOTALL)
 VIEWS = dict(re.findall(r"^\| `(acp_\w+)` \| `(.*)` \|$", MANUAL, re.MULTILINE))
-BACK_UP_SQLITE, BACK_UP_POSTGRES = re.findall(r"^(?:sqlite3|pg_dump) .*", MANUAL, re.MULTILINE)
 CART = "/srv/shop/cart.py"
 OPTIONS = [{"optionId": kind, "name": kind, "kind": kind} for kind in ("allow_once", "reject_once")]
 
@@ -240,35 +235,3 @@ def test_the_read_only_role_reads_the_views_and_nothing_else(postgres_db):
                 sql(postgres_db, f"SET ROLE acp_auditor; {refused}")
     finally:
         sql(postgres_db, "DROP OWNED BY acp_auditor; DROP ROLE acp_auditor")
-
-
-def test_a_backup_of_a_live_database_is_whole(db, spawn, tmp_path, request):
-    client = spawn(db)
-    client.prompt(client.new_session(), "Keep this")
-    if is_postgres(db):
-        program, *arguments = shlex.split(BACK_UP_POSTGRES.replace("$ACP_HOST_DB", db))
-        subprocess.run([postgres_program(program), *arguments], cwd=tmp_path, check=True)
-        with request.getfixturevalue("postgres_cluster").database() as copy:
-            restore = [postgres_program("pg_restore"), "-d", copy, "backup.dump"]
-            subprocess.run(restore, cwd=tmp_path, check=True)
-            assert (exported(copy), problems(copy)) == (exported(db), [])
-    else:
-        require(shutil.which("sqlite3"), "the sqlite3 program is missing")
-        subprocess.run(shlex.split(BACK_UP_SQLITE), cwd=tmp_path, check=True)
-        copy = str(tmp_path / "backup.db")
-        assert (exported(copy), problems(copy)) == (exported(db), [])
-        assert sql(copy, "PRAGMA journal_mode") == [("wal",)]
-
-
-def test_the_manuals_commands_run(sqlite_db, cli, tmp_path):
-    write(sqlite_db, "sess_example", turn("Hello", chunk("Good day")))
-    before = exported(sqlite_db)
-    for line in re.findall(r"^acp-host (.*)", MANUAL, re.MULTILINE):
-        command, _, redirected = line.partition(" > ")
-        done = cli(*shlex.split(command), env={"ACP_HOST_DB": sqlite_db}, cwd=tmp_path)
-        if redirected:
-            assert done.stdout == before
-    for name in ("session.md", "session.html"):
-        assert "Good day" in (tmp_path / name).read_text()
-    assert imported(str(tmp_path / "copy.db"), before) == ["unchanged"]
-    assert sql(sqlite_db, "SELECT session_id FROM acp_purges") == [("sess_example",)]

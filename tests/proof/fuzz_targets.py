@@ -203,8 +203,10 @@ class Targets:
             entities = list(history.transcript(conn, tip.key, tip.state.head))
             assert [e.update for e in entities] == [e.update for e in fold(entries)]
             _send(entries, entities, tip.state)
+            home = "public." * (database.engine.name == "postgresql")
             for view in VIEWS:
-                execute(conn, f"SELECT * FROM acp_{view} WHERE session_id = '{session}'").fetchall()
+                query = f"SELECT * FROM {home}acp_{view} WHERE session_id = '{session}'"
+                execute(conn, query).fetchall()
             search(database, conn, "hi", limit=2)
             "".join([*markdown.render(conn, session), *export.render(conn, session)]).encode()
             visit = pages.Visit(database, conn, Caller("ada", role="admin"), {"id": session})
