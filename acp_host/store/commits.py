@@ -73,7 +73,7 @@ def merge(conn: Connection, horizon: int) -> None:
     later = position > func.coalesce(latest.scalar_subquery(), 0)
     due = select(position).where(later, position <= horizon).order_by(position).limit(_MERGED_ROWS)
     taken = delete(commits).where(position.in_(due), commits.c.merged.is_(None))
-    rows = sorted(conn.execute(taken.returning(position, commits.c.spans)).tuples())
+    rows = sorted(conn.execute(taken.returning(position, commits.c.spans)))
     if rows:
         conn.execute(commits.insert(), {"position": rows[-1][0], "merged": _merged(rows)})
 

@@ -59,7 +59,7 @@ class FeedReader:
             is_there = span.first <= seq <= span.last if seq else not span.first
             return span[:2] != (position, session) or not is_there
 
-        if not (spans := [*dropwhile(is_other, self._next_spans())]):
+        if not (spans := [*dropwhile(is_other, self._next_spans(position))]):
             raise ValueError(
                 f"The cursor {match[0]} is from another database, or is newer than this copy"
             )
@@ -81,8 +81,9 @@ class FeedReader:
                     items += more
         return items
 
-    def _next_spans(self) -> list[Span]:
-        horizon = self._database.horizon()
+    def _next_spans(self, passed: int = 0) -> list[Span]:
+        """The horizon can lie behind a position that it has `passed`, while a commit is made."""
+        horizon = max(self._database.horizon(), passed)
         with self._database.read() as conn:
             spans = spans_after(conn, self._position, horizon)
         if spans:

@@ -120,9 +120,10 @@ def test_a_cursor_that_this_feed_never_gave_is_refused(sqlite_db, cursor):
 def test_a_commit_that_is_overtaken_is_not_passed(postgres_db):
     logs.write(postgres_db, "s")
     with open_database(postgres_db) as slow, open_database(postgres_db) as database:
-        reader = FeedReader(database, feed(postgres_db)[-1].cursor)
+        cursor = feed(postgres_db)[-1].cursor
         with slow.write() as conn:
             commits.record(slow, conn, [(1, 1, 1)])
+            reader = FeedReader(database, cursor)
             logs.write(postgres_db, "later")
             assert reader.page() == []
         assert places(reader.page()) == [("s", 1), ("later", 1)]

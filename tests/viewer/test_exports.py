@@ -117,7 +117,7 @@ def test_an_unknown_session_fails_before_any_output(module, sqlite_db):
 @pytest.mark.parametrize("module", [markdown, export])
 def test_memory_does_not_grow_with_the_session(module, sqlite_db):
     peaks = []
-    for turns in (1, 26, 65):  # the first warms the caches
+    for turns in (1, 51, 105):  # the first warms the caches
         log = long(f"s{turns}", turns, 40).save(sqlite_db)
         with open_database(sqlite_db) as database, database.read() as conn:
             tracemalloc.start()
