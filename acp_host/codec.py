@@ -9,6 +9,7 @@ Json = dict[str, Any]
 
 MAX_DEPTH = 200
 _ORJSON_DEPTH = 254
+_BEGINS_NO_VALUE = bytes(set(range(256)) - set(b",[{"))
 _WORTH_COUNTING = 65_536  # bytes; beyond them, serializing again is quicker than counting brackets
 
 
@@ -95,7 +96,7 @@ def holds_more_values(data: bytes, limit: int) -> bool:
     """Whether JSON has too many values, without parsing it. An empty list or object counts two."""
 
     def values(structure: bytes) -> int:
-        return 1 + sum(map(structure.count, (b",", b"[", b"{")))
+        return 1 + len(structure.translate(None, _BEGINS_NO_VALUE))
 
     if values(data) <= limit:
         return False

@@ -155,7 +155,9 @@ def extend_chain(chain: bytes, entry: Entry) -> bytes:
     """Hash an entry into a chain, one link per event, so that batching leaves no trace."""
     header = dumps([entry.at, entry.turn, entry.message_id, entry.actor])
     if isinstance(entry, Event):
-        return sha256(chain + header + entry.raw).digest()
+        link = sha256(chain + header)
+        link.update(entry.raw)  # which may be too large to copy in passing
+        return link.digest()
     header += entry.opening
     for encoded in entry.encoded:
         chain = sha256(b"%b%b%b}}" % (chain, header, encoded)).digest()

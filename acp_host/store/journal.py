@@ -171,9 +171,8 @@ class Journal:
             self._track_status(child, update)
         update = wrap(child, update)
         raw = _check_size(dumps_within(update, DEEPEST))
-        if (
-            "\ufffd".encode() in raw
-        ):  # it may stand for half a surrogate pair, which no column takes
+        # That may stand for half a surrogate pair, which no column takes.
+        if not raw.isascii() and "\ufffd".encode() in raw:
             update = loads(raw)
         was_in_turn = self.state.in_turn
         event = Event(*self._stamp(update["sessionUpdate"], update, own_id), actor, update, raw)

@@ -12,6 +12,7 @@ from acp_host.store.errors import StoreError
 WAL_BYTES: Final = 4 * 1024 * 1024
 # Deleting takes room before it gives any: the WAL must first be copied into the database.
 RESERVE_BYTES: Final = 2 * WAL_BYTES
+_STEP: Final = WAL_BYTES // 2  # as commits wait while it grows
 _RESCUE_WAIT: Final = 2.0
 
 Identity = tuple[int, int]
@@ -78,7 +79,7 @@ class Files:
             wanted = min(RESERVE_BYTES, 2 * self.path.stat().st_size)
             self.folder.mkdir(mode=0o700, exist_ok=True)
             with self._reserve.open("ab") as reserve:
-                missing = min(wanted - reserve.tell(), self.free_bytes - RESERVE_BYTES)
+                missing = min(wanted - reserve.tell(), self.free_bytes - RESERVE_BYTES, _STEP)
                 reserve.write(os.urandom(max(missing, 0)))  # random, or a disk might compress it
 
     def use_reserve(self) -> bool:

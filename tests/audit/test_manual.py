@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from pathlib import Path
 
 from tests.support.databases import is_postgres, postgres_program, sql
 from tests.support.logs import exported, imported, problems, write
@@ -38,11 +37,10 @@ def test_a_backup_of_a_live_database_is_whole(db, spawn, tmp_path, request):
             run("pg_restore", copy)
             assert (exported(copy), problems(copy)) == (kept, [])
     else:
-        run("sqlite3")
+        run('sqlite3 sessions.db "VACUUM')
         client.prompt(client.new_session(), "Not this")
-        client.close()
-        eventually(lambda: not Path(f"{db}-wal").exists(), "the host to let go")
-        run("cp")
+        client.kill()  # which leaves its WAL behind
+        run('sqlite3 sessions.db ".restore')
         assert (exported(db), problems(db)) == (kept, [])
         assert sql(db, "PRAGMA journal_mode") == [("wal",)]
 

@@ -34,6 +34,8 @@ MAX_IN_FLIGHT: Final = 2048
 MAX_IN_FLIGHT_BYTES: Final = 256 * 1024 * 1024
 _READ_AHEAD: Final = 256
 _PAUSE: Final = 0.1
+_LARGE: Final = 2 * 1024 * 1024
+_BREATH: Final = 0.03
 _QUICK: Final = ("session/prompt", "session/cancel")  # they are logged, and wait for no backend
 _CANCELS: Final = ("session/cancel", "$/cancel_request")
 
@@ -79,6 +81,8 @@ class Connection(ClientState):
             self._open(message).respond({})
         else:
             self._settled |= isinstance(message, Request)
+            if message.size > _LARGE:  # parsing it held up other sessions, and so will logging it
+                await asyncio.sleep(_BREATH)
             call = self._open(message)
             self._in_line(call, methods.dispatch(self, call))
             await self._slow_down()
