@@ -37,8 +37,12 @@ app = Starlette(
     lifespan=agent.lifespan,  # starts and stops the host
 )
 
+
+class Server(uvicorn.Server):
+    async def shutdown(self, sockets=None):
+        await agent.host.stop()  # uvicorn would wait for the open streams, which this ends
+        await super().shutdown(sockets)
+
+
 if __name__ == "__main__":
-    # Without a timeout, uvicorn would wait for ever for open event streams to end.
-    uvicorn.run(
-        app, port=int(sys.argv[1]), timeout_graceful_shutdown=3, ws_per_message_deflate=False
-    )
+    Server(uvicorn.Config(app, port=int(sys.argv[1]), ws_per_message_deflate=False)).run()

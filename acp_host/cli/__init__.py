@@ -15,6 +15,7 @@ _COMMANDS: Final = {
     "list": "listing",
     "show": "show",
     "search": "search",
+    "usage": "usage",
     "view": "view",
     "events": "events",
     "stdio": "stdio",

@@ -7,7 +7,8 @@ from acp_host.codec import Json, dumps_text
 from acp_host.conversation import parts
 from acp_host.conversation.events import objects
 from acp_host.conversation.parts import Part
-from acp_host.render.wording import ending
+from acp_host.conversation.screen import as_shown
+from acp_host.render.wording import ending, lines_changed
 
 _STOP_STYLES: Final = {None: "dim", "end_turn": "dim", "error": "red"}
 
@@ -51,13 +52,16 @@ def details(call: Json, brief: bool) -> Iterator[Detail]:
         yield Detail("input", "\n".join(_labelled(p, p.label != "Input") for p in given))
     output = []
     for item in objects(call.get("content")):
-        shown = parts.tool_content(item)
+        shown = [*parts.tool_content(item)]
         if item.get("type") == "diff":
-            yield Detail("diff", "\n".join(map(_diff_part, shown)))
+            texts = [*map(_diff_part, shown)]
+            if (counts := parts.changed_lines(shown)) and len(texts) > 1:
+                texts[-2] += f" ({lines_changed(counts)})"
+            yield Detail("diff", "\n".join(texts))
         elif item.get("type") != "terminal":  # which is an item of its own
             output += [_labelled(part, part.label != "Output") for part in shown]
     if not (brief and call.get("content")):
-        raw = parts.raw_output(call) and plain(call["rawOutput"])
+        raw = parts.raw_output(call) and as_shown(plain(call["rawOutput"]))
         output += [f"Raw output: {raw}" if call.get("content") else raw] if raw else []
     if output:
         yield Detail("output", "".join(text.removesuffix("\n") + "\n" for text in output))
@@ -86,7 +90,7 @@ def diff_style(line: str) -> str:
     return {"+": "green", "-": "red", "@": "cyan", " ": "dim", "\\": "dim"}.get(line[:1], "bold")
 
 
-def stop(reason: str | None, error: str | None) -> tuple[str, str]:
+def stop(reason: str | None, error: str | None, interrupted: bool = False) -> tuple[str, str]:
     """How a turn ended, and the style for saying so."""
-    words = ending(reason)
+    words = ending(reason, interrupted=interrupted)
     return f"{words}: {error}" if error else words, _STOP_STYLES.get(reason, "yellow")

@@ -15,6 +15,7 @@ from acp_host.cli.page import is_screen, standard_page
 from acp_host.cli.reading import make_filter, reading, reading_options, record
 from acp_host.cli.terminal import safe_line, write_json_array
 from acp_host.cli.times import local_time
+from acp_host.conversation.state import ACTIVITIES
 
 if TYPE_CHECKING:
     from acp_host.store.sessions import SessionInfo
@@ -32,29 +33,37 @@ _SHORTEST_TITLE: Final = 16
 @reading_options
 @option("--archived", is_flag=True, help="Include archived sessions.")
 @option("--deleted", is_flag=True, help="Include deleted sessions.")
+@option("--state", type=click.Choice(ACTIVITIES, case_sensitive=False), help="Only these.")
 @option("--limit", type=click.IntRange(1, 2**31), metavar="N", help="At most this many sessions.")
 def list_sessions(
-    db: str | None, as_json: bool, archived: bool, deleted: bool, limit: int | None, **given: Any
+    db: str | None,
+    as_json: bool,
+    archived: bool,
+    deleted: bool,
+    state: str | None,
+    limit: int | None,
+    **given: Any,
 ) -> None:
     """List sessions, most recently active first."""
     from acp_host.store.queries.filters import find_sessions
 
     wanted = make_filter(**given)
-    with reading(db) as (_, conn):
-        found = find_sessions(conn, wanted, deleted=deleted, archived="include")
+    with reading(db) as (database, conn):
+        found = find_sessions(database, conn, wanted, state=state, deleted=deleted)
         # A session that was archived and then deleted is one of the deleted.
         shown = (info for info in found if archived or not info.archived_at or info.deleted_at)
         if as_json:
             write_json_array(map(record, islice(shown, limit)))
             sys.stdout.buffer.write(b"\n")
         elif not _print_table(map(_cells, islice(shown, limit))):
-            narrowed = any(value is not None for value in given.values())
+            narrowed = any(value is not None for value in (state, *given.values()))
             click.echo("No session matches." if narrowed else "No sessions to list.", err=True)
 
 
 def session_marks(info: "SessionInfo") -> list[str]:
     marks = {"deleted": info.deleted_at, "archived": info.archived_at, "busy": info.busy}
-    marks["adopted"] = info.adopted
+    marks |= {"interrupted": info.state == "interrupted", "waiting": info.state == "waiting"}
+    marks |= {"adopted": info.adopted, "fork": bool(info.forked_from)}
     return [name for name, holds in marks.items() if holds]
 
 

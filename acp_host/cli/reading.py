@@ -1,4 +1,4 @@
-"""What `list`, `show` and `search` share: their filters, and a session's JSON."""
+"""What `list`, `show`, `search` and `usage` share: their filters, and a session's JSON."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -41,6 +41,8 @@ def reading_options(command: F) -> F:
         option("--since", type=When(), help="From a time or age: 2027-01-02, yesterday, 7d."),
         option("--until", type=When(end=True), help="Up to a time or age; a day is included."),
         option("--actor", metavar="NAME", help="Only what this user prompted or decided."),
+        option("--agent", metavar="NAME", help="Only the turns of this agent or backend."),
+        option("--model", metavar="NAME", help="Only the turns that used this model."),
         option("--turn", "turns", type=_Turns(), metavar="N[-M]", help="Only these turns."),
         option(
             "--message",

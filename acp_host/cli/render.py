@@ -8,15 +8,17 @@ from dataclasses import dataclass, field
 from typing import Final
 from zlib import crc32
 
-import click
 from cachetools import LRUCache
 
 from acp_host.cli import describe
 from acp_host.cli.page import PROSE, Page
 from acp_host.codec import Json
 from acp_host.conversation import asks
+from acp_host.conversation.audit import status_of
 from acp_host.conversation.events import FINAL_STATUSES, objects
 from acp_host.conversation.fold import Entity, Key, decode_output, identify, terminal_output
+from acp_host.conversation.screen import as_shown
+from acp_host.render.wording import subagent_status
 
 _REMEMBERED: Final = 256
 _BAR: Final = "│ "
@@ -73,11 +75,15 @@ class Renderer:
             "session_message": ("dim", "» "),
         }
 
-    def entity(self, entity: Entity) -> None:
+    def entity(self, entity: Entity, permission: str) -> None:
         """Show all that an entity has so far."""
-        self.update(entity.update, entity.child, whole=True)
+        if entity.type == "tool_call":
+            words = [str(status_of(entity)).replace("_", " "), permission]
+            self._tool_call(entity.key, entity.update, " · ".join(filter(None, words)))
+        else:
+            self.update(entity.update, entity.child)
 
-    def update(self, update: Json, child: str = "", *, whole: bool = False) -> None:
+    def update(self, update: Json, child: str = "") -> None:
         if update["sessionUpdate"] == "notice":
             style = _SEVERITY_STYLES.get(str(update.get("severity")), "dim")
             self.note(f"! {update.get('title')}", style)
@@ -88,7 +94,7 @@ class Renderer:
         if key[1] in self._voices:
             self._message(key, update)
         elif key[1] == "tool_call":
-            self._tool_call(key, update, whole)
+            self._tool_call(key, update)
         elif key[1] == "terminal":
             self._terminal(key, update)
         elif key[1] == "plan":
@@ -121,7 +127,7 @@ class Renderer:
                 update = call | {"sessionUpdate": "tool_call_update"}
                 # v1 makes up a tool call for a question that has none.
                 if key in self._shown or any(describe.details(update, brief=True)):
-                    self._tool_call(key, update, whole=True, in_question=True)
+                    self._tool_call(key, update, in_question=True)
         self._current = None
         self.return_to(params)
         subject = params.get("subject")
@@ -182,7 +188,11 @@ class Renderer:
             self._begin(key)
             self.page.text(text, *self._voices[key[1]])
 
-    def _tool_call(self, key: Key, update: Json, whole: bool, in_question: bool = False) -> None:
+    def _tool_call(
+        self, key: Key, update: Json, outcome: str = "", in_question: bool = False
+    ) -> None:
+        """With an `outcome` to close it, or in a question, all of it is shown."""
+        whole = bool(outcome) or in_question
         shown, call = self._folded(key, update)
         status = str(call.status)
         finished = status in FINAL_STATUSES
@@ -214,7 +224,7 @@ class Renderer:
             else:
                 self.page.block(detail.text, "dim" if detail.kind == "output" else "", _BAR)
         if ends:
-            self._close(status.replace("_", " "), _STATUS_STYLES.get(status, "dim"))
+            self._close(outcome or status.replace("_", " "), _STATUS_STYLES.get(status, "dim"))
         if finished:  # all that is still needed of it is its name
             named = {"sessionUpdate": "tool_call_update", "title": title, "status": status}
             call.fields = named | {"kind": fields.get("kind", "other")}
@@ -240,7 +250,7 @@ class Renderer:
             if "output" in update and (unseen := shown.unseen(data)) is not None:
                 data = unseen
         shown.decoder = shown.decoder or getincrementaldecoder("utf-8")("replace")
-        text, command = click.unstyle(shown.decoder.decode(data)), update.get("command")
+        text, command = as_shown(shown.decoder.decode(data)), update.get("command")
         if command and shown.is_new(("command", str(command))):
             self._begin(key)
             self.page.block(str(command), "bold", "$ ")
@@ -269,8 +279,7 @@ class Renderer:
     def _activity(self, key: Key, update: Json) -> None:
         shown, entity = self._folded(key, update)
         if entity.type == "subagent":
-            state = entity.update.get("state")
-            stage = state.get("stopReason") or state.get("state") if isinstance(state, dict) else ""
+            stage: str | None = subagent_status(entity.update)
             name = f"Subagent {entity.update.get('title') or entity.id}"
         else:
             name, stage = "Compacting the context", entity.status

@@ -45,7 +45,7 @@ def search(
     limit: int,
     **given: Any,
 ) -> None:
-    """Search prompts, answers, thoughts and tool calls.
+    """Search messages, tool calls, terminals, questions and errors.
 
     Every word must occur. Put `--` before text that begins with a dash.
     """
@@ -82,9 +82,11 @@ def _print(hits: list["Hit"]) -> None:
         for number, hit in enumerate(of_session):
             if not number:
                 title = f"{'[deleted] ' * hit.deleted}{hit.title or '(untitled)'}"
-                page.line((hit.session_id, "cyan"), (f"  {title}", "bold"), (f"  {hit.cwd}", "dim"))
+                about = "  ".join(filter(None, [hit.cwd, hit.owner]))
+                page.line((hit.session_id, "cyan"), (f"  {title}", "bold"), (f"  {about}", "dim"))
             turn = [] if hit.turn is None else [f"turn {hit.turn}"]
             where = [*turn, _KINDS.get(hit.type, hit.type), local_time(hit.time), hit.id]
+            where += ["copied by the fork"] * hit.inherited
             page.line((f"  {' · '.join(where)}", "dim"))
             page.line(("    ", ""), *_highlighted(hit))
 

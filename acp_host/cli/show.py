@@ -43,7 +43,7 @@ def show(
     from acp_host.cli import show_formats as formats
 
     with reading(db) as (database, conn):
-        subject = formats.Subject.find(conn, prefix, wanted, at)
+        subject = formats.Subject.find(database, conn, prefix, wanted, at)
         output: formats.Output
         if raw or (as_json and follow):
             output = formats.EventLines(subject)

@@ -18,7 +18,8 @@ from acp_host.cli.reading import record
 from acp_host.cli.render import Renderer
 from acp_host.cli.terminal import counted, progress, safe_json, safe_line, write_json_array
 from acp_host.cli.times import local_time
-from acp_host.codec import Json, dumps
+from acp_host.codec import Json, dumps, loads
+from acp_host.conversation.audit import status_of
 from acp_host.conversation.events import (
     FACT_PREFIX,
     MESSAGE_TYPES,
@@ -33,15 +34,19 @@ from acp_host.conversation.events import (
     unwrap,
 )
 from acp_host.conversation.fold import Entity
+from acp_host.conversation.parts import changed_lines, tool_parts
 from acp_host.conversation.state import State
-from acp_host.render.usage import usage_phrases
-from acp_host.render.wording import duration, verdict
+from acp_host.render import usage
+from acp_host.render.wording import duration, permission, verdict
+from acp_host.store.activity import Standing, standing
 from acp_host.store.database import Connection, Database
 from acp_host.store.queries import transcript
 from acp_host.store.queries.filters import Filter, find_entries, find_items, find_sessions
 from acp_host.store.queries.lookup import resolve
+from acp_host.store.queries.spending import spending_of
 from acp_host.store.queries.transcript import Act, Ask, Item, TurnEnd, TurnInfo, TurnStart
-from acp_host.store.sessions import SessionInfo, head_of, info_at, load_tip, state_at
+from acp_host.store.queries.usage import of_session
+from acp_host.store.sessions import SessionInfo, head_of, info_at, state_at
 
 T = TypeVar("T", Item, Entry)
 
@@ -59,16 +64,24 @@ class Subject:
     state: State
     latest: int  # its last sequence number now
     wanted: Filter
+    died_at: int | None
 
     @classmethod
-    def find(cls, conn: Connection, prefix: str | None, wanted: Filter, at: int | None) -> Self:
+    def find(
+        cls,
+        database: Database,
+        conn: Connection,
+        prefix: str | None,
+        wanted: Filter,
+        at: int | None,
+    ) -> Self:
         if prefix is not None:
             session_id = resolve(conn, prefix)
-        elif newest := next(find_sessions(conn, wanted, archived="include"), None):
+        elif newest := next(find_sessions(database, conn, wanted), None):
             session_id = newest.session_id
         else:
             raise click.ClickException("No session matches")
-        tip = load_tip(conn, session_id)
+        tip = standing(database, conn, session_id)
         state = tip.state
         if not wanted.covers(state.cwd):
             raise click.ClickException(safe_line(f"That session is in {state.cwd}"))
@@ -76,11 +89,13 @@ class Subject:
             if at > state.head:
                 raise click.ClickException(f"The session has only {counted(state.head, 'event')}")
             state = state_at(conn, tip.key, at)
-        info = info_at(conn, tip.key, state)
-        return cls(conn, tip.key, info, state, tip.state.head, wanted)
+        died_at = tip.died_at if at is None else None
+        info = info_at(conn, tip.key, state, bool(died_at))
+        return cls(conn, tip.key, info, state, tip.state.head, wanted, died_at)
 
     def items(self) -> Iterator[Item]:
-        return self._tracked(find_items(self.conn, self.key, self.info.head, self.wanted))
+        session = Standing(self.info.session_id, self.key, self.state, self.died_at)
+        return self._tracked(find_items(self.conn, session, self.wanted))
 
     def history(self) -> Iterator[Entry]:
         return self._tracked(self.entries(0, self.info.head))
@@ -145,7 +160,8 @@ class JsonDocument(Output):
     def print_history(self) -> None:
         out = sys.stdout.buffer
         out.write(safe_json(dumps(record(self.subject.info))[:-1]) + b',"items":')
-        write_json_array(map(_item_json, self.subject.items()))
+        inherited, items = self.subject.state.inherited, self.subject.items()
+        write_json_array(_item_json(item) | {"inherited": item.seq <= inherited} for item in items)
         out.write(b"}\n")
 
 
@@ -168,6 +184,11 @@ class Transcript(Output):
         self._page.line((info.session_id, "cyan"), (f" · {' · '.join(facts)}", "dim"))
         if info.agent:
             self._page.line((f"{info.agent} has it as {info.agent_session_id}", "dim"))
+        if info.head == self.subject.latest:
+            spent = of_session(self.subject.conn, self.subject.key)
+            cost = [usage.cost_phrase(spent)] if spent.cost or spent.estimated_cost else []
+            if totals := [*usage.token_phrases(spent), *cost]:
+                self._page.line((" · ".join(totals), "dim"))
         for item in self.subject.items():
             self._item(item)
 
@@ -182,7 +203,7 @@ class Transcript(Output):
             elif entry.kind == Fact.ANSWERED:
                 self._answered(entry)
             elif (inner := unwrap(entry.update))[1]["sessionUpdate"].startswith(
-                (FACT_PREFIX, "state_update")
+                (FACT_PREFIX, "state_update", "config_option_update")
             ):
                 if entry.kind == Fact.ASKED:
                     self._asked[entry.update["askId"]] = entry.update
@@ -204,7 +225,10 @@ class Transcript(Output):
     def _item(self, item: Item) -> None:
         self._anything = True
         if isinstance(item, Entity):
-            self._renderer.entity(item)
+            audit = item.audit
+            decided = [permission(audit), f"by {audit['by']}" if "by" in audit else ""]
+            decided += [f"at {_time(audit['at'])}"] if "at" in audit else []
+            self._renderer.entity(item, " ".join(filter(None, decided)))
         elif isinstance(item, TurnStart):
             self._start(item.info)
         elif isinstance(item, TurnEnd):
@@ -239,13 +263,14 @@ class Transcript(Output):
 
     def _start(self, turn: TurnInfo) -> None:
         self._turn, self._anything = turn.turn, True
-        facts = filter(None, [turn.actor, _time(turn.started_at), turn.message_id])
+        copied = "copied by the fork" * turn.inherited
+        facts = filter(None, [turn.actor, _time(turn.started_at), turn.message_id, copied])
         self._renderer.note(f"── Turn {turn.turn} · {' · '.join(facts)}", "cyan", joined=True)
 
     def _end(self, turn: TurnInfo) -> None:
-        words, style = describe.stop(turn.stop_reason, turn.error)
+        words, style = describe.stop(turn.stop_reason, turn.error, turn.interrupted)
         took = [duration(turn.ended_at - turn.started_at)] if turn.ended_at else []
-        facts = [words, *took, *usage_phrases(self.subject.conn, self.subject.key, turn)]
+        facts = [words, *took, *usage.usage_phrases(turn)]
         self._renderer.note(f"── {' · '.join(facts)} · event {turn.last_seq}", style)
 
 
@@ -266,8 +291,9 @@ def _item_json(item: Item) -> Json:
     if isinstance(item, Entity):
         place = {"seq": item.seq, "turn": item.turn, "at": rfc3339(item.at), "id": item.id}
         text = {"text": item.text} if item.type in MESSAGE_TYPES else {}
-        child = {"subagent": item.child} if item.child else {}
-        return {"type": item.type, **place, **child, **text, "update": item.update}
+        child = {"subagent": item.subagent} if item.subagent else {}
+        call = _call_json(item) if item.type == "tool_call" else {}
+        return {"type": item.type, **place, **child, **text, **call, "update": item.update}
     if isinstance(item, Act):
         return {"type": "act", **record(item)}
     if isinstance(item, Ask):
@@ -284,10 +310,24 @@ def _item_json(item: Item) -> Json:
             "result": item.answer and item.answer.update["result"],
         }
     turn = record(item.info) | {"adopted": item.info.adopted}
+    turn["models"] = item.info.models and loads(item.info.models)
     if isinstance(item, TurnEnd):
-        return {"type": "turn_end", "seq": item.seq, **turn}
+        estimate = next(iter(spending_of(item.info).estimated_cost.values()), None)
+        return {"type": "turn_end", "seq": item.seq, **turn, "estimated_cost": estimate}
     known = {name: turn[name] for name in ("turn", "message_id", "actor", "started_at", "adopted")}
     return {"type": "turn_start", "seq": item.seq, **known}
+
+
+def _call_json(call: Entity) -> Json:
+    audit, lines = call.audit, changed_lines(tool_parts(call.update))
+    return {
+        "status": status_of(call),
+        "permission": audit.get("permission"),
+        "decided_by": audit.get("by"),
+        "decided_at": rfc3339(audit.get("at", 0)),
+        "mode": audit.get("mode"),
+        **(dict(zip(("lines_added", "lines_removed"), lines, strict=True)) if lines else {}),
+    }
 
 
 def _time(at: int) -> str:

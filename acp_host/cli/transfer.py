@@ -77,7 +77,7 @@ def _document(database: "Database", prefix: str | None, form: str) -> Generator[
         from acp_host.render.markdown import render
 
     with unhurried(database) as conn:
-        for piece in render(conn, resolve(conn, prefix or "")):
+        for piece in render(database, conn, resolve(conn, prefix or "")):
             yield visible(piece).encode()
 
 

@@ -6,7 +6,8 @@ from typing import Any, Final
 from acp_host.codec import Json
 from acp_host.conversation import facts
 from acp_host.conversation.commands import Answer
-from acp_host.conversation.events import Draft, objects
+from acp_host.conversation.events import Draft, objects, typed
+from acp_host.conversation.fold import Key, is_id
 from acp_host.conversation.state import State
 
 PERMISSION: Final = "session/request_permission"
@@ -57,3 +58,18 @@ def subject_tool_call(params: Json) -> Json | None:
     subject = params.get("subject")
     tool_call = subject.get("toolCall") if isinstance(subject, dict) else None
     return tool_call if isinstance(tool_call, dict) else None
+
+
+def outcome_of(params: Json, result: Any) -> str:
+    """Of a permission request: the chosen option's kind, or "cancelled"."""
+    return typed(chosen_option(params, result), "kind", str) or "cancelled"
+
+
+def call_asked_about(params: Json) -> Key | None:
+    call_id = typed(subject_tool_call(params) or params.get("subject"), "toolCallId", str)
+    return (typed(params, "sessionId", str) or "", "tool_call", call_id) if is_id(call_id) else None
+
+
+def title_of(params: Json) -> str:
+    call = subject_tool_call(params) or {}
+    return str(params.get("title") or params.get("message") or call.get("title") or "")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
-from acp_host.codec import Json, dumps, dumps_each
+from acp_host.codec import Json, dumps, dumps_each, storable
 
 FACT_PREFIX: Final = "_host/"
 
@@ -29,6 +29,8 @@ class Fact:
     ADOPTED: Final = "_host/adopted"
     RELAYED: Final = "_host/relayed"
     MOVED: Final = "_host/moved"
+    REOPENED: Final = "_host/reopened"
+    INTERRUPTED: Final = "_host/interrupted"
     CANCELLED: Final = "_host/cancelled"
     CLOSED: Final = "_host/closed"
     ARCHIVED: Final = "_host/archived"
@@ -44,9 +46,15 @@ NOTICE_META: Final = "acp_host/notice"
 ID_PREFIX_META: Final = "acp_host/idPrefix"  # narrows a `session/list`
 # In an update's `_meta`: what else the notification that carried it had in its params.
 ENVELOPE_META: Final = "acp_host/envelope"
+# On a refused tool call that was reported as completed, and so has the status "failed".
+REPORTED_META: Final = "acp_host/reportedStatus"
 REDACTED: Final = "[redacted]"  # stands where a text was removed
 UNKNOWN_TIME: Final = 0  # the `at` of adopted events
 UNREPORTED_END: Final = "_unreported"  # the stop reason of work whose end v1 has no way to report
+# How the errors begin that end a turn because its host could not go on.
+HOST_STOPPED: Final = "The host was stopped during this turn"
+HOST_CRASHED: Final = "The host stopped unexpectedly during this turn"
+NOT_SAVED: Final = "The turn could not be saved, so it was stopped"
 
 MESSAGE_CHUNKS: Final = {
     "user_message_chunk": "user_message",
@@ -210,6 +218,20 @@ def member(value: Any, *path: str) -> Any:
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
     return value
+
+
+def typed(holder: Any, name: str, expected: type) -> Any:
+    """A field that fits a column of that type, or None: updates are not schema-checked."""
+    value = holder.get(name) if isinstance(holder, dict) else None
+    if type(value) is not expected or (type(value) is int and abs(value) >= 2**63):
+        return None
+    return storable(value) if isinstance(value, str) else value
+
+
+def is_interruption(idle: Json) -> bool:
+    """Whether a `state_update` ends a turn that its host cut short."""
+    message = typed(idle.get("error"), "message", str) or ""
+    return message.startswith((HOST_STOPPED, HOST_CRASHED, NOT_SAVED))
 
 
 def fork_point(prompt_id: str) -> Json:

@@ -98,6 +98,18 @@ class Moved(TypedDict):
     cwd: str
 
 
+class Reopened(TypedDict):
+    """The backend has the session open again, so its running totals may begin anew."""
+
+    fresh: bool  # they certainly do
+
+
+class Interrupted(TypedDict):
+    """The updates up to the next state are the host's, for work whose outcome nobody reported."""
+
+    aliveAt: NotRequired[int]  # the last heartbeat of the host that was doing it
+
+
 class Redacted(TypedDict):
     """Text was removed from earlier events. Nothing here may help to guess it."""
 
@@ -123,5 +135,7 @@ note = _writer(Fact.NOTE, Note)
 adopted = _writer(Fact.ADOPTED, Adopted)
 relayed = _writer(Fact.RELAYED, Relayed)
 moved = _writer(Fact.MOVED, Moved)
+reopened = _writer(Fact.REOPENED, Reopened)
+interrupted = _writer(Fact.INTERRUPTED, Interrupted)
 redacted = _writer(Fact.REDACTED, Redacted)
 FIELDS[Fact.CHILD] = Child  # which `events.wrap` writes

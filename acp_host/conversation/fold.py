@@ -18,13 +18,16 @@ from acp_host.conversation.events import (
     MESSAGE_CHUNKS,
     MESSAGE_TYPES,
     NOTICE_META,
+    REPORTED_META,
     Entry,
     Event,
     Fact,
     Run,
+    member,
     plain_text,
     text_block,
     text_of,
+    typed,
     unwrap,
 )
 
@@ -55,6 +58,7 @@ NOT_HISTORY: Final = frozenset(
         "state_update",
         "notice",
         "usage_update",
+        "token_usage",
         "session_info_update",
         "config_option_update",
         "available_commands_update",
@@ -70,6 +74,7 @@ _NULL_DEFAULTS: Final[dict[str, Json]] = {
     "compaction": {"status": "in_progress"},
 }
 MAX_ID_BYTES: Final = 512
+REFUSALS: Final = ("reject_once", "reject_always")
 
 
 def identify(update: Json) -> tuple[str, str] | None:
@@ -149,6 +154,8 @@ class Entity:
     at: int = 0
     updated_at: int = 0
     fields: Json = field(default_factory=dict, repr=False)
+    # What other events say of a tool call (see audit.py). It is replaced, never changed.
+    audit: Json = field(default_factory=dict, repr=False, compare=False)
     # Chunks wait here until someone reads, so that appending never copies what came before.
     _tail: list[Any] = field(default_factory=list, repr=False, compare=False)
 
@@ -158,7 +165,9 @@ class Entity:
 
     def unborn(self) -> "Entity":
         """This entity before its first event."""
-        return Entity(*self.key, self.seq, self.seq - 1, self.turn, self.at, self.at)
+        return Entity(
+            *self.key, self.seq, self.seq - 1, self.turn, self.at, self.at, {}, self.audit
+        )
 
     def copy(self) -> "Entity":
         return replace(self, fields=self.update.copy(), _tail=[])
@@ -188,6 +197,12 @@ class Entity:
         return str(self.fields.get("status", default["status"])) if default else None
 
     @property
+    def subagent(self) -> str | None:
+        """Claude's adapter names only the call that began it, unless a client asks for more."""
+        meta = member(self.fields, "_meta", "claudeCode")
+        return self.child or typed(meta, "parentToolUseId", str) or None
+
+    @property
     def is_notice(self) -> bool:
         """Whether the host, not the agent, wrote this message."""
         meta = self.fields.get("_meta")
@@ -199,6 +214,8 @@ class Entity:
             return
         if isinstance(entry, Run):
             self._tail.append("".join(entry.after(self.last_seq).texts))
+        elif self.audit.get("permission") in REFUSALS and entry.seq >= self.audit["seq"]:
+            self.absorb(as_refused(unwrap(entry.update)[1]))
         else:
             self.absorb(unwrap(entry.update)[1])
         self.last_seq, self.updated_at = last_seq, entry.at
@@ -273,6 +290,14 @@ def regresses(old: Any, new: Any) -> bool:
     if old is None or new == old:
         return False
     return old in FINAL_STATUSES or new in ("pending", None)
+
+
+def as_refused(update: Json) -> Json:
+    """A call that was refused is never completed. What was reported is kept beside that."""
+    if update.get("status") != "completed":
+        return update
+    meta = update["_meta"] if isinstance(update.get("_meta"), dict) else {}
+    return update | {"status": "failed", "_meta": meta | {REPORTED_META: "completed"}}
 
 
 def decode_output(data: Any) -> bytes:

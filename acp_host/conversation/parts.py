@@ -5,25 +5,27 @@ is shown as JSON.
 """
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
 from acp_host.codec import Json
-from acp_host.conversation.events import objects, text_of
+from acp_host.conversation import diffs
+from acp_host.conversation.events import member, objects, text_of
+from acp_host.conversation.screen import as_shown
 
-COLOURS: Final = re.compile(r"\x1b\[[0-9;]*[mK]")
+_COARSE_FROM: Final = 2000  # lines; format 0001 has patches that replace a longer stretch whole
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
     """`label` is a caption, a step's status or a media type.
 
-    For a patch it is "named" if the line before it names its one file.
+    For a patch it is "named" if the line before it names its one file. "typed" is a person's own
+    text, in which nothing is markup.
     """
 
-    form: Literal["prose", "code", "patch", "line", "step", "media"]
+    form: Literal["prose", "typed", "code", "patch", "line", "step", "media"]
     text: str
     label: str = ""
 
@@ -45,7 +47,12 @@ def tool_input(call: Json) -> list[Part]:
 def raw_output(call: Json) -> list[Part]:
     """Unless it only repeats the content."""
     shown = text_of([item.get("content") for item in objects(call.get("content"))])
-    return [] if call.get("rawOutput") == shown else data("Raw output", call.get("rawOutput"))
+    return [] if call.get("rawOutput") == shown else data("Raw output", _on_screen(call))
+
+
+def _on_screen(call: Json) -> Any:
+    raw = call.get("rawOutput")
+    return as_shown(raw) if isinstance(raw, str) else raw
 
 
 def arguments(given: Any) -> list[Part]:
@@ -59,25 +66,39 @@ def arguments(given: Any) -> list[Part]:
 def tool_content(item: Json) -> Iterator[Part]:
     match item:
         case {"type": "content", "content": {"type": "text", "text": str(text)}}:
-            yield Part("code", COLOURS.sub("", text), "Output")
+            yield Part("code", as_shown(text), "Output")
         case {"type": "content", "content": dict(block)}:
             yield _block(block)
         case {"type": "diff", "changes": list(changes)}:
             for change in objects(changes):
                 paths = (as_text(change[name]) for name in ("oldPath", "path") if name in change)
                 yield Part("line", " → ".join(paths), as_text(change.get("operation")).capitalize())
-            if isinstance(patch := item.get("patch"), dict):
-                yield Part(
-                    "patch", as_text(patch.get("text")), "named" if len(changes) == 1 else ""
-                )
+            if patch := patch_of(item):
+                yield Part("patch", patch, "named" if len(changes) == 1 else "")
         case {"type": "terminal", "terminalId": str(terminal)}:
             yield Part("line", terminal, "Terminal")
         case _:
             yield from data("Content", item)
 
 
-def block_parts(blocks: Any) -> list[Part]:
-    return [_block(block) for block in objects(blocks)]
+def patch_of(diff: Json) -> str:
+    patch = as_text(member(diff, "patch", "text"))
+    match member(diff, "_meta", diffs.V1_DIFF_META):
+        case {"path": str(path), "oldText": str(old), "newText": str(new)}:
+            if patch.count("\n") > _COARSE_FROM and patch.count("\n@@ ") == 1:
+                return diffs.git_patch(path, old, new)
+    return patch
+
+
+def changed_lines(parts: Iterable[Part]) -> tuple[int, int] | None:
+    """Added and removed, if there is a patch among them."""
+    each = [diffs.counts(part.text) for part in parts if part.form == "patch"]
+    return (sum(n for n, _ in each), sum(n for _, n in each)) if each else None
+
+
+def block_parts(blocks: Any, typed: bool = False) -> list[Part]:
+    parts = map(_block, objects(blocks))
+    return [Part("typed", p.text) if typed and p.form == "prose" else p for p in parts]
 
 
 def _block(block: Json) -> Part:

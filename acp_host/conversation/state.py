@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Final
 
 from acp_host.codec import Json
-from acp_host.conversation.config import options_after
+from acp_host.conversation import usage
+from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
+from acp_host.conversation.config import mode_option, options_after
 from acp_host.conversation.events import (
     FACT_PREFIX,
     FROM_USER,
@@ -19,13 +21,19 @@ from acp_host.conversation.events import (
     Entry,
     Event,
     Fact,
+    is_interruption,
+    member,
     objects,
+    typed,
 )
 from acp_host.conversation.fold import CHUNK_KINDS, Key, is_id, patch
 
 # Raise it when `State` gains a field, or folds an event differently. A snapshot of any other
 # version is then passed over, and the state is folded again from the log.
-SNAPSHOT_VERSION: Final = 1
+SNAPSHOT_VERSION: Final = 2
+_VERSION: Final = "needs a newer acp-host"  # a 0.1.0 that is still running quotes it in its error
+
+ACTIVITIES: Final = ("working", "waiting", "interrupted", "idle")
 
 _BACKGROUND_IDS: Final = {
     "terminal": "terminalId",
@@ -63,6 +71,12 @@ class State:
     usage: Json = field(default_factory=dict)
     config_options: list[Json] = field(default_factory=list)
     commands: list[Json] = field(default_factory=list)
+    inherited: int = 0  # the events that a fork copied
+    interrupted: bool = False  # whether its host cut the latest turn short
+    agent: str | None = None  # the backend, or the name that a wrapped one gives itself
+    mode: Json = field(default_factory=dict)  # its `value`, and `by` whom and `at` what time
+    spent: Json = field(default_factory=dict)  # by the latest turn; see usage.py
+    meter: Json = field(default_factory=dict)
 
     @property
     def title(self) -> str | None:
@@ -85,6 +99,25 @@ class State:
         return self.in_turn or bool(self.held or self.asked or self.status.get("background"))
 
     @property
+    def activity(self) -> str:
+        """One of ACTIVITIES, as far as the log knows: its host may have died since."""
+        if self.asked:
+            return "waiting"
+        if self.interrupted and not self.status.get("background"):
+            return "interrupted"
+        return "working" if self.busy else "idle"
+
+    @property
+    def model(self) -> str | None:
+        """The one that is chosen, which may be an alias."""
+        options = (option for option in self.config_options if option.get("category") == "model")
+        chosen = typed(next(options, None), "currentValue", str)
+        name: str | None = chosen or typed(
+            member(self.settings, "setup", "models"), "currentModelId", str
+        )
+        return name
+
+    @property
     def background(self) -> list[Key]:
         """The entities that go on working between turns."""
         return [
@@ -98,7 +131,7 @@ class State:
         return replace(self)
 
     def as_json(self) -> Json:
-        return {"version": SNAPSHOT_VERSION} | {name: getattr(self, name) for name in _FIELD_NAMES}
+        return {_VERSION: SNAPSHOT_VERSION} | {name: getattr(self, name) for name in _FIELD_NAMES}
 
     def starts_turn(self, kind: str, update: Json, message_id: str | None, implied: bool) -> bool:
         if kind == Fact.INSERTED:
@@ -113,6 +146,7 @@ class State:
         self.head, self.at = entry.last_seq, entry.at
         if entry.turn is not None and entry.turn > self.turns:
             self.turns, self.in_turn, self.prompt_id = entry.turn, True, entry.message_id
+            self.interrupted, self.spent = False, {}
         if entry.kind not in CHUNK_KINDS and isinstance(entry, Event):
             if entry.kind.startswith(FACT_PREFIX):
                 self._apply_fact(entry)
@@ -127,16 +161,29 @@ class State:
         match event.kind:
             case "state_update":
                 self.status = update
-                self.in_turn = self.in_turn and update.get("state") != "idle"
+                if self.in_turn and update.get("state") == "idle":
+                    self.in_turn, self.interrupted = False, is_interruption(update)
+                    self._spend(usage.with_count(self.spent, update))
+            case "token_usage":
+                self._spend(usage.with_count(self.spent, update))
             case "session_info_update":
                 self.info = _patched(self.info, update)
                 self.titled_by_user |= "title" in update and event.actor is not None
             case "usage_update":
                 self.usage = _patched(self.usage, update)
+                spent, self.meter = usage.with_totals(self.spent, self.meter, update)
+                self._spend(spent)
             case "config_option_update":
                 self.config_options = options_after(self.config_options, update)
+                mode = typed(mode_option(self.config_options), "currentValue", str)
+                if mode != self.mode.get("value"):
+                    self.mode = {"value": mode, "by": event.actor, "at": event.at}
             case "available_commands_update":
                 self.commands = objects(update.get("availableCommands"))
+
+    def _spend(self, spent: Json) -> None:
+        if spent != self.spent:
+            self.spent = {"model": self.model or ""} | spent
 
     def _apply_fact(self, event: Event) -> None:
         fact = event.update
@@ -147,7 +194,21 @@ class State:
                 self.forked_from = fact.get("forkedFrom")
                 self.created_at = self.updated_at = event.at
                 self.deleted_at = self.archived_at = None
+                self.inherited, self.interrupted = event.seq - 1, False
+                self.meter = _without(self.meter, "sum")
+            case Fact.REOPENED:
+                self.meter = usage.reopened(self.meter, fact["fresh"])
+            case Fact.NOTE if fact["noteId"].startswith(NOTE_PREFIX):
+                self.agent = note.agent if (note := AgentNote.read(fact["value"])) else self.agent
+            case Fact.NOTE if model := typed(fact["value"], "model_name", str):
+                self.spent = self.spent | {"model": model}  # as the model backend keeps it
+            case Fact.CHILD if fact["update"]["sessionUpdate"] == "token_usage":
+                self._spend(usage.with_count(self.spent, fact["update"]))
             case Fact.SETTINGS:
+                if (backend := fact.get("backend")) not in (None, self.settings.get("backend")):
+                    if self.agent not in (None, backend):
+                        self.meter = usage.reopened(_without(self.meter, "restarts"), fresh=True)
+                    self.agent = backend
                 self.settings = self.settings | _without(fact, "sessionUpdate")
             case Fact.MOVED:
                 self.cwd = fact["cwd"]
@@ -176,8 +237,8 @@ _FIELD_NAMES: Final = [each.name for each in fields(State)]
 
 def snapshot_fields(snapshot: Json) -> Json | None:
     """The fields of a stored `State.as_json`, or None if it has another version's."""
-    is_current = snapshot.get("version", 1) == SNAPSHOT_VERSION  # format 0001 gave none
-    return _without(snapshot, "version") if is_current else None
+    is_current = snapshot.get(_VERSION) == SNAPSHOT_VERSION
+    return _without(snapshot, _VERSION) if is_current else None
 
 
 def _patched(current: Json, update: Json) -> Json:

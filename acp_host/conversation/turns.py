@@ -55,26 +55,30 @@ def end(state: State, statuses: Statuses, ending: Json, lasting: Container[str])
     """The `lasting` questions stay open, and background work goes on."""
     drafts = asks.dismissals(state, (each for each in state.asked if each not in lasting), None)
     if ending["stopReason"] in ("error", "cancelled"):
-        spared = state.background
+        spared, failed = state.background, "error" in ending
         calls = (key for key in statuses.unfinished() if key not in spared)
-        drafts += statuses.endings(calls, "failed" if "error" in ending else "cancelled")
+        if endings := statuses.endings(calls, "failed" if failed else "cancelled"):
+            drafts += [Draft(facts.interrupted())] * failed + endings
     return drafts + report(state, False, ending)
 
 
-def background_end(
-    state: State, statuses: Statuses, running: bool, others: Iterable[Key] = ()
-) -> list[Draft]:
-    """The work that went on between turns has stopped, and so have `others`."""
-    drafts = statuses.endings([*others, *state.background], "cancelled")
+def background_end(state: State, statuses: Statuses, running: bool) -> list[Draft]:
+    """The work that went on between turns has stopped."""
+    drafts = statuses.endings(state.background, "cancelled")
     return drafts + report(state, running, background=_emptied(state))
 
 
-def recovery(state: State, leftovers: Iterable[Key], failure: Json) -> list[Draft]:
-    """Close what the last owner left open. None of it is run again."""
+def recovery(
+    state: State, leftovers: Iterable[Key], failure: Json, alive_at: int | None = None
+) -> list[Draft]:
+    """Close what the last owner left open, who was last `alive_at`. None of it is run again."""
     drafts = asks.dismissals(state, state.asked, None)
     if state.in_turn or state.background:
         others = (key for key in state.background if key[1] != "tool_call")
         drafts += Statuses().endings([*leftovers, *others], "failed")
+        if drafts or state.status.get("state") != "idle":
+            fact = facts.interrupted(aliveAt=alive_at) if alive_at else facts.interrupted()
+            drafts.insert(0, Draft(fact))
     # A turn that was written through `Store` may have no states, and was not cut short.
     ending = {"stopReason": "end_turn"} if state.status.get("state") == "idle" else failure
     return drafts + report(state, False, ending if state.in_turn else None, _emptied(state))

@@ -15,6 +15,9 @@ from acp_host.conversation.events import (
     MESSAGE_TYPES,
     Entry,
     Run,
+    host_message,
+    is_interruption,
+    member,
     objects,
     text_block,
 )
@@ -73,9 +76,20 @@ class V1Dialect(Dialect):
     def live(self, entry: Entry, shared: SharedFrames) -> bytes:
         if isinstance(entry, Run):
             self._count(("", MESSAGE_CHUNKS[entry.kind], entry.message_id), "".join(entry.texts))
+        elif entry.kind == "state_update" and entry.message_id != self.own_prompt:
+            return self._told(member(entry.update, "error", "message"), entry.seq)
         return super().live(entry, shared)
 
+    def _told(self, error: Any, seq: int) -> bytes:
+        """In v1 only a prompt's sender gets its error. To others the turn would look finished."""
+        if not is_interruption({"error": {"message": error}}):
+            return b""
+        notice = host_message(f"Interrupted. {error}.") | {"messageId": f"interrupted_{seq}"}
+        return self.frames(notice, seq=seq)
+
     def replay(self, entity: Entity) -> bytes:
+        if entity.type == "error":
+            return self._told(entity.fields["words"], entity.seq)
         # Folding has kept only the last piece of output in the call's `_meta`.
         if entity.type == "tool_call" and (reported := meta_terminals.reports(entity.update)):
             terminal = self._terminals.get(next(iter(reported.values()))["terminal_id"])

@@ -1,19 +1,13 @@
 """v1 shapes into the log's v2 vocabulary. What is already v2 passes through unchanged."""
 
-from collections.abc import Iterator
-from difflib import SequenceMatcher
 from typing import Any, Final
 
 from acp_host.codec import Json
 from acp_host.conversation.config import config_update, mode_option, with_values
+from acp_host.conversation.diffs import V1_DIFF_META, git_patch
 from acp_host.conversation.events import objects
 
-# Holds the texts of a v1 diff, which v2 has no field for.
-V1_DIFF_META: Final = "acp_host/texts"
 MAIN_PLAN: Final = "main"
-
-_CONTEXT_LINES: Final = 3
-_MAX_COMPARED_LINES: Final = 2000  # line matching is quadratic at worst
 
 
 def as_json(update: Any) -> Json:
@@ -110,40 +104,9 @@ def _is_v1_diff(item: Json) -> bool:
 def _diff(item: Json) -> Json:
     path, old = item.get("path"), item.get("oldText")
     texts = {name: value for name, value in item.items() if name != "type"}
-    header = f"diff --git {path} {path}\n--- {'/dev/null' if old is None else path}\n+++ {path}\n"
     return {
         "type": "diff",
         "changes": [{"operation": "add" if old is None else "modify", "path": path}],
-        "patch": {"format": "git_patch", "text": header + "".join(_hunks(old, item["newText"]))},
+        "patch": {"format": "git_patch", "text": git_patch(str(path), old, item["newText"])},
         "_meta": {V1_DIFF_META: texts},
     }
-
-
-def _lines(text: str | None) -> list[str]:
-    *lines, last = (text or "").split("\n")
-    ending = [f"{last}\n\\ No newline at end of file\n"] if last else []
-    return [f"{line}\n" for line in lines] + ending
-
-
-def _hunks(old_text: str | None, new_text: str) -> Iterator[str]:
-    old, new = _lines(old_text), _lines(new_text)
-    skipped = max(0, _common_lines(old, new) - _CONTEXT_LINES)
-    old, new = old[skipped:], new[skipped:]
-    if ending := max(0, _common_lines(old[::-1], new[::-1]) - _CONTEXT_LINES):
-        old, new = old[:-ending], new[:-ending]
-    groups: list[list[Any]] = [[("replace", 0, len(old), 0, len(new))]]
-    if max(len(old), len(new)) <= _MAX_COMPARED_LINES:
-        groups = list(SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES))
-    for group in groups:
-        spans = [(group[0][side], group[-1][side + 1] - group[0][side]) for side in (1, 3)]
-        yield "@@ -{} +{} @@\n".format(*(f"{skipped + at + bool(n)},{n}" for at, n in spans))
-        for operation, old_start, old_end, new_start, new_end in group:
-            sign = " " if operation == "equal" else "-"
-            yield from (sign + line for line in old[old_start:old_end])
-            if operation != "equal":
-                yield from ("+" + line for line in new[new_start:new_end])
-
-
-def _common_lines(old: list[str], new: list[str]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b)
-    return next(differing, min(len(old), len(new)))

@@ -6,9 +6,10 @@ from typing import Any, Final
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.config import choices, mode_option
+from acp_host.conversation.diffs import V1_DIFF_META
 from acp_host.conversation.events import member, objects, text_block
 from acp_host.conversation.fold import terminal_text
-from acp_host.protocol.from_v1 import V1_DIFF_META, renamed, without_nulls
+from acp_host.protocol.from_v1 import renamed, without_nulls
 
 _BLOCK_TYPES: Final = ("text", "image", "audio", "resource_link", "resource")
 _TOOL_KINDS: Final = (

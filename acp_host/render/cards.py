@@ -5,9 +5,18 @@ from typing import Any, Final
 
 from acp_host.codec import Json
 from acp_host.conversation import asks
-from acp_host.conversation.events import FINAL_STATUSES, objects
-from acp_host.conversation.fold import Entity, terminal_text
-from acp_host.conversation.parts import COLOURS, Part, as_text, block_parts, data, lines, tool_parts
+from acp_host.conversation.events import FINAL_STATUSES, REPORTED_META, member, objects
+from acp_host.conversation.fold import REFUSALS, Entity, terminal_text
+from acp_host.conversation.parts import (
+    Part,
+    as_text,
+    block_parts,
+    changed_lines,
+    data,
+    lines,
+    tool_parts,
+)
+from acp_host.conversation.screen import as_shown
 from acp_host.render import wording
 from acp_host.store.queries.transcript import Act, Ask
 
@@ -30,21 +39,31 @@ class Card:
     parts: list[Part] = field(default_factory=list)
     id: str = ""
     child: str = ""
-    verdict: str = ""  # of an ask, such as "Allowed once"
+    verdict: str = ""  # of an ask or a tool call, such as "Allowed once"
     actor: str | None = None  # who decided, or acted
     took: int | None = None  # milliseconds
+    decided_at: int | None = None
+    is_refused: bool = False
+    changed: tuple[int, int] | None = None  # lines added and removed
 
 
 def card_of(item: Entity | Ask | Act) -> Card:
     if isinstance(item, Act):
         return Card(
-            "act", item.seq, item.at, item.label, parts=block_parts(item.prompt), actor=item.actor
+            "act",
+            item.seq,
+            item.at,
+            item.label,
+            parts=block_parts(item.prompt, typed=True),
+            actor=item.actor,
         )
     if isinstance(item, Ask):
         return _ask(item)
     is_notice = item.is_notice and item.type == "agent_message"
     label, title, status, parts = _DESCRIBE.get(item.type, _unknown)(item.update)
-    finished = item.type == "tool_call" and status in FINAL_STATUSES
+    audit = item.audit
+    status, ended_at = audit.get("status", status), audit.get("ended_at", item.updated_at)
+    finished = item.type == "tool_call" and status in (*FINAL_STATUSES, "interrupted")
     return Card(
         "notice" if is_notice else item.type,
         item.seq,
@@ -54,8 +73,13 @@ def card_of(item: Entity | Ask | Act) -> Card:
         status,
         parts,
         item.id,
-        item.child,
-        took=item.updated_at - item.at if finished and item.at else None,
+        item.subagent or "",
+        wording.permission(audit),
+        audit.get("by"),
+        ended_at - item.at if finished and item.at else None,
+        audit.get("at"),
+        audit.get("permission") in REFUSALS,
+        changed_lines(parts),
     )
 
 
@@ -68,22 +92,31 @@ Description = tuple[str, str, str, list[Part]]  # label, title, status, parts
 
 def _message(update: Json) -> Description:
     parts = lines(update, senderSessionId="From", recipientSessionId="To")
-    return _SPEAKERS[update["sessionUpdate"]], "", "", parts + block_parts(update.get("content"))
+    kind = update["sessionUpdate"]
+    return (
+        _SPEAKERS[kind],
+        "",
+        "",
+        parts + block_parts(update.get("content"), kind == "user_message"),
+    )
 
 
 def _tool_call(call: Json) -> Description:
     kind = as_text(call.get("kind") or "other")
     label = {"other": "Tool", "execute": "Run"}.get(kind, kind.replace("_", " ").capitalize())
-    return label, tool_title(call), as_text(call.get("status") or "pending"), tool_parts(call)
+    meta = member(call, "_meta", REPORTED_META)
+    parts = tool_parts(call) + lines({"status": meta}, status="Reported as")
+    return label, tool_title(call), as_text(call.get("status") or "pending"), parts
 
 
 def _terminal(update: Json) -> Description:
     parts = lines(update, cwd="Directory")
     if output := terminal_text(update):
-        parts.append(Part("code", COLOURS.sub("", output), "Output"))
+        parts.append(Part("code", as_shown(output), "Output"))
     status = ""
     if isinstance(ending := update.get("exitStatus"), dict):
-        status = "completed" if ending.get("exitCode") == 0 else "failed"
+        is_known = ending.get("exitCode") is not None or ending.get("signal")
+        status = "completed" if ending.get("exitCode") == 0 else "failed" if is_known else "unknown"
         parts += lines(ending, exitCode="Exit code", signal="Signal")
     return "Terminal", as_text(update.get("command") or update["terminalId"]), status, parts
 
@@ -115,7 +148,12 @@ def _compaction(update: Json) -> Description:
 
 def _subagent(update: Json) -> Description:
     parts = lines(update, description="Task", cwd="Directory")
-    return "Subagent", as_text(update.get("title") or update["sessionId"]), "", parts
+    return (
+        "Subagent",
+        as_text(update.get("title") or update["sessionId"]),
+        wording.subagent_status(update),
+        parts,
+    )
 
 
 def _unknown(update: Json) -> Description:
@@ -146,6 +184,8 @@ def _ask(ask: Ask) -> Card:
     if ask.answer and isinstance(result := ask.answer.update["result"], dict):
         parts += data("Answer", result.get("content"))
     status, verdict = wording.verdict(ask.outcome)
+    # One that a host closed may have been open while none was running.
+    decided_at = ask.answer.at if ask.answer and ask.decided_by else None
     return Card(
         "ask",
         ask.seq,
@@ -156,5 +196,6 @@ def _ask(ask: Ask) -> Card:
         parts,
         verdict=verdict,
         actor=ask.decided_by,
-        took=ask.answer.at - ask.at if ask.answer else None,
+        took=decided_at and decided_at - ask.at,
+        decided_at=decided_at,
     )

@@ -10,11 +10,12 @@ from markdown_it.token import Token
 
 from acp_host.conversation.parts import Part
 from acp_host.render.cards import Card, card_of
-from acp_host.render.usage import usage_phrases
-from acp_host.render.wording import duration, ending, moment, visible
-from acp_host.store.database import Connection
+from acp_host.render.usage import cost_phrase, token_phrases, usage_phrases
+from acp_host.render.wording import duration, ending, lines_changed, moment, visible
+from acp_host.store.activity import standing
+from acp_host.store.database import Connection, Database
 from acp_host.store.queries.transcript import TurnEnd, TurnInfo, TurnStart, turn_infos, walk
-from acp_host.store.sessions import load_tip
+from acp_host.store.queries.usage import of_session
 
 MAX_PARSED: Final = 200_000  # characters; longer text is shown as it is
 SAFE_LINK: Final = re.compile("https?://|mailto:", re.IGNORECASE)
@@ -32,10 +33,10 @@ _PARSER: Final = _Lenient("commonmark", {"maxNesting": 20})
 _TABLE_PARSER: Final = _Lenient("commonmark", {"maxNesting": 20}).enable("table")
 
 
-def render(conn: Connection, session_id: str) -> Iterator[str]:
+def render(database: Database, conn: Connection, session_id: str) -> Iterator[str]:
     """The document, in pieces. Raises UnknownSessionError before the first."""
-    tip = load_tip(conn, session_id)
-    state = tip.state
+    tip = standing(database, conn, session_id)
+    state, spent = tip.state, of_session(conn, tip.key)
     yield f"# {_inline(state.title or session_id)}\n\n"
     about = {
         "Session": session_id,
@@ -44,27 +45,31 @@ def render(conn: Connection, session_id: str) -> Iterator[str]:
         "Backend": state.settings.get("backend"),
         "Forked from": state.forked_from,
         "Logged since" if state.settings.get("adopted") else "Started": moment(state.created_at),
+        "Used": ", ".join(token_phrases(spent)),
+        "Cost": (spent.cost or spent.estimated_cost) and cost_phrase(spent),
         "Deleted": state.deleted_at and moment(state.deleted_at),
     }
     yield "".join(f"- {name}: {_inline(value)}\n" for name, value in about.items() if value)
-    for item in walk(conn, tip.key, state.head, plan_history=True):
+    for item in walk(conn, tip.key, state.head, plan_history=True, died_at=tip.died_at):
         if isinstance(item, TurnStart):
             by = f" by {_inline(item.info.actor)}" if item.info.actor else ""
             began = "Turn" if item.info.adopted else f"Started{by} at"
-            yield f"\n## Turn {item.info.turn}\n\n{began} {moment(item.info.started_at)}.\n"
+            title = f"Turn {item.info.turn}" + " (copied by the fork)" * item.info.inherited
+            yield f"\n## {title}\n\n{began} {moment(item.info.started_at)}.\n"
         elif isinstance(item, TurnEnd):
-            yield _ending(conn, tip.key, item.info)
+            yield _ending(item.info)
         else:
             yield from _card(card_of(item))
-    if state.in_turn:
-        yield _ending(conn, tip.key, next(turn_infos(conn, tip.key, state.head, state.turns)))
+    if tip.is_in_turn:
+        yield _ending(next(turn_infos(conn, tip.key, state.head, state.turns)))
 
 
-def _ending(conn: Connection, session: int, turn: TurnInfo) -> str:
+def _ending(turn: TurnInfo) -> str:
     took = f" after {duration(turn.ended_at - turn.started_at)}" if turn.ended_at else ""
-    phrases = [turn.error or "", *usage_phrases(conn, session, turn)]
+    phrases = [turn.error or "", *usage_phrases(turn)]
     rest = "".join(f" · {_inline(phrase)}" for phrase in phrases if phrase)
-    return f"\n**{_inline(ending(turn.stop_reason, turn.last_seq is not None))}**{took}{rest}\n"
+    words = ending(turn.stop_reason, turn.last_seq is not None, turn.interrupted)
+    return f"\n**{_inline(words)}**{took}{rest}\n"
 
 
 def _card(card: Card) -> Iterator[str]:
@@ -74,9 +79,16 @@ def _card(card: Card) -> Iterator[str]:
         yield f"\n**{_inline(heading)}**{by} at {moment(card.at)}.\n"
     else:
         yield f"\n### {_inline(heading + (f' (subagent {card.child})' if card.child else ''))}\n"
-    if outcome := card.verdict or card.status.replace("_", " ").capitalize():
-        took = "" if card.took is None else f" after {duration(card.took)}"
-        yield f"\n**{_inline(outcome)}**{by}{took}\n"
+    took = "" if card.took is None else f" after {duration(card.took)}"
+    decided = f"**{_inline(card.verdict)}**{by}"
+    decided += f" at {moment(card.decided_at)}" if card.decided_at else ""
+    if card.type == "ask":
+        yield f"\nAsked at {moment(card.at)}. {decided}{took}\n"
+    elif card.status:
+        facts = [f"**{_inline(card.status.replace('_', ' ').capitalize())}**{took}"]
+        facts += [f"began {moment(card.at)}"] * bool(card.at) + [decided] * bool(card.verdict)
+        facts += [lines_changed(card.changed)] if card.changed else []
+        yield f"\n{' · '.join(facts)}\n"
     in_list = False
     for part in card.parts:
         if part.form == "line" and "\n" in part.text:
@@ -90,6 +102,8 @@ def _part(part: Part) -> str:
     match part.form:
         case "prose":
             return _prose(visible(part.text))
+        case "typed":
+            return _fenced(visible(part.text), "text")
         case "patch":
             return _fenced(visible(part.text), "diff")
         case "code":

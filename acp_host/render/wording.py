@@ -3,7 +3,9 @@
 import re
 from typing import Final
 
-from acp_host.conversation.events import UNREPORTED_END, known_time
+from acp_host.codec import Json
+from acp_host.conversation.audit import ALWAYS, MODE
+from acp_host.conversation.events import UNREPORTED_END, known_time, member
 
 UNDATED: Final = "adopted, time unknown"
 
@@ -28,6 +30,7 @@ _OUTCOMES: Final = {
     "accept": ("allowed", "Answered"),
     "decline": ("rejected", "Declined"),
     "cancelled": ("cancelled", "Not answered"),
+    "waiting": ("waiting", "Waiting for an answer"),
     None: ("waiting", "Waiting for an answer"),
 }
 
@@ -55,10 +58,31 @@ def money(amount: float, currency: str | None) -> str:
     return f"{amount:,.{2 if abs(amount) >= 1 else 4}f} {currency or ''}".rstrip()
 
 
-def ending(stop_reason: str | None, ended: bool = True) -> str:
+def ending(stop_reason: str | None, ended: bool = True, interrupted: bool = False) -> str:
+    if interrupted:
+        return "Interrupted"
     return _ENDINGS.get(stop_reason, f"Stopped ({stop_reason})") if ended else "Not ended yet"
 
 
 def verdict(outcome: str | None) -> tuple[str, str]:
     """The status of a permission request or a question, and the words for it."""
     return _OUTCOMES.get(outcome, ("answered", f"Answered ({outcome})"))
+
+
+def permission(audit: Json) -> str:
+    """Why a tool call could run, or could not. Who decided that, and when, can follow."""
+    mode = f" in mode {audit['mode']}" if "mode" in audit else ""
+    if (outcome := audit.get("permission")) == ALWAYS:
+        return f"Not asked{mode}, after an “always allow”"
+    if outcome == MODE:
+        return f"Not asked{mode}" + ", which was set" * ("by" in audit)
+    return verdict(outcome)[1] if outcome else ""
+
+
+def lines_changed(counts: tuple[int, int]) -> str:
+    return "+{:,} −{:,}".format(*counts)
+
+
+def subagent_status(update: Json) -> str:
+    stage = str(member(update, "state", "stopReason") or member(update, "state", "state") or "")
+    return {"error": "failed", "end_turn": "completed", "running": "in_progress"}.get(stage, stage)

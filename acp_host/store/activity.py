@@ -1,11 +1,68 @@
 """What is going on in a database now: its running hosts, and the sessions that they have open."""
 
-from sqlalchemy import Connection, func, or_, select
+from dataclasses import dataclass
+from time import time
+from typing import Final, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, func, or_, select
 
 from acp_host.codec import Json, loads
+from acp_host.conversation.state import State
 from acp_host.store.database import Database
 from acp_host.store.sessions import load_tip
-from acp_host.store.tables import hosts, inbox, presence, sessions
+from acp_host.store.tables import IS_BUSY, hosts, inbox, presence, sessions
+
+_SILENCE_MS: Final = 15_000  # the `abandoned` view has this number too
+
+
+class Abandoned(NamedTuple):
+    key: int
+    session_id: str
+    alive_at: int  # the last sign of its host
+    is_import: bool
+
+
+def abandoned(database: Database, conn: Connection, *only: ColumnElement[bool]) -> list[Abandoned]:
+    """The sessions with work whose host has ended, or has been silent for long."""
+    held = select(*sessions.c["key", "session_id", "holder", "updated_at", "head", "imported"])
+    query = held.add_columns(hosts.c.beat).outerjoin(hosts, hosts.c.id == sessions.c.holder)
+    rows = conn.execute(query.where(IS_BUSY, sessions.c.holder.is_not(None), *only)).all()
+    alive = {holder for holder in {row.holder for row in rows} if database.is_alive(conn, holder)}
+    found = []
+    for row in rows:
+        alive_at = max(row.beat or 0, row.updated_at)
+        if row.holder not in alive or alive_at < time() * 1000 - _SILENCE_MS:
+            found.append(Abandoned(row.key, row.session_id, alive_at, row.imported == row.head))
+    return found
+
+
+def abandoned_keys(database: Database, conn: Connection) -> set[int]:
+    return {each.key for each in abandoned(database, conn)}
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """A session as a reader finds it."""
+
+    session_id: str
+    key: int
+    state: State
+    died_at: int | None = None  # if its work has lost its host, and no other has yet closed it
+
+    @property
+    def activity(self) -> str:
+        return "interrupted" if self.died_at else self.state.activity
+
+    @property
+    def is_in_turn(self) -> bool:
+        return self.state.in_turn and not self.died_at
+
+
+def standing(database: Database, conn: Connection, session_id: str) -> Standing:
+    tip = load_tip(conn, session_id)
+    dead = abandoned(database, conn, sessions.c.key == tip.key) if tip.state.busy else []
+    died_at = max(dead[0].alive_at, tip.state.at) if dead else None
+    return Standing(tip.session_id, tip.key, tip.state, died_at)
 
 
 def running_hosts(database: Database, conn: Connection) -> list[Json]:

@@ -6,14 +6,24 @@ from functools import cache
 from time import time
 from typing import Final
 
-from sqlalchemy import BigInteger, Connection, bindparam, delete, insert, or_, select, update
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    bindparam,
+    delete,
+    exists,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from acp_host.codec import Json, dumps_text, loads
 from acp_host.store import commits
 from acp_host.store.append import Tip
 from acp_host.store.database import Database
 from acp_host.store.sessions import load_tip
-from acp_host.store.tables import hosts, inbox, presence, rekeyed, sessions
+from acp_host.store.tables import IS_BUSY, hosts, inbox, presence, rekeyed, sessions
 
 _FORGET_AFTER_MS: Final = 3_600_000
 STARTED: Final = {"started": True}  # replaces a command once it may have reached the backend
@@ -69,6 +79,8 @@ class Observation:
 def join(database: Database, conn: Connection, host_id: str, info: Json) -> None:
     """Register a host, and clear away those that have died."""
     others = select(hosts.c.id).where(hosts.c.id != host_id).order_by(hosts.c.id)
+    # While work is left in one's name, its last heartbeat says when that stopped.
+    others = others.where(~exists().where(IS_BUSY, sessions.c.holder == hosts.c.id))
     if database.death_grace:  # one without its lock may be reconnecting, with commands on their way
         others = others.where(hosts.c.beat < _now() - _FORGET_AFTER_MS)
     for other in conn.scalars(others).all():

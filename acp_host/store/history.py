@@ -7,7 +7,6 @@ from sqlalchemy import ColumnElement, Connection, TextClause, bindparam, select,
 
 from acp_host.codec import Json, dumps_text, storable
 from acp_host.conversation.events import (
-    FINAL_STATUSES,
     MAX_SEQ,
     MESSAGE_TYPES,
     Event,
@@ -20,11 +19,12 @@ from acp_host.store.damage import stored_json
 from acp_host.store.log import LogReader
 from acp_host.store.statement import PAGE_BYTES, Statement, page_of
 from acp_host.store.tables import IS_OPEN, IS_UNFINISHED, entities, in_session, position, turns
+from acp_host.store.terms import ONLY_SEARCHED
 
 LARGE: Final = 1024  # bytes of an update whose content an entity's row does not repeat
 _LARGE_FIELDS: Final = ("content", "rawInput", "rawOutput")  # the views know these too
 _COLUMNS: Final = ", ".join(entities.c.keys())
-_BODY, _TEXT, _SOURCE, _SOURCE_BYTES = range(11, 15)
+_BODY, _TEXT, _SOURCE, _SOURCE_BYTES, _AUDIT = range(11, 16)
 
 
 class Source(NamedTuple):
@@ -41,10 +41,13 @@ def _in_session(*conditions: ColumnElement[bool] | TextClause) -> Statement:
     )
 
 
-_PAGE = page_of(
-    f"SELECT {_COLUMNS} FROM entities WHERE key BETWEEN :first AND :last",
-    _COLUMNS,
-    "octet_length(body) + coalesce(octet_length(text), 0) + coalesce(source_bytes, 0)",
+_PAGE, _PAGE_WITH_ERRORS = (
+    page_of(
+        f"SELECT {_COLUMNS} FROM entities WHERE key BETWEEN :first AND :last AND type {wanted}",
+        _COLUMNS,
+        "octet_length(body) + coalesce(octet_length(text), 0) + coalesce(source_bytes, 0)",
+    )
+    for wanted in (f"NOT IN {ONLY_SEARCHED}", "<> 'question'")
 )
 _BY_KEY = _in_session(*(entities.c[name] == bindparam(name) for name in ("child", "type", "id")))
 _WHOLE: Final = "SELECT key, body FROM events WHERE ref IS NULL AND key"
@@ -84,6 +87,7 @@ def entity_row(session: int, entity: Entity, is_open: bool, source: Source | Non
         "text": text,
         "source": source.seq if source and shared else None,
         "source_bytes": source.size if source and shared else None,
+        "audit": dumps_text(entity.audit) if entity.audit else None,
     }
 
 
@@ -118,8 +122,9 @@ def with_source(row: Any, source: Source | None) -> Entity:
         fields.setdefault("output", {"data": encode_output(text)})
     elif text is not None and "content" not in fields:
         fields["content"] = [text_block(text)]
-    seq = key & MAX_SEQ
-    return Entity(child, entity_type, entity_id, seq, last_seq, turn, at, updated_at, fields)
+    seq, audit = key & MAX_SEQ, stored_json(row[_AUDIT]) if row[_AUDIT] else {}
+    place = seq, last_seq, turn, at, updated_at
+    return Entity(child, entity_type, entity_id, *place, fields, audit)
 
 
 def as_of(conn: Connection, session: int, rows: Sequence[Any], seq: int) -> list[Entity]:
@@ -127,6 +132,8 @@ def as_of(conn: Connection, session: int, rows: Sequence[Any], seq: int) -> list
     result, behind = [], []
     for row, source in zip(rows, sources(conn, rows), strict=True):
         entity = with_source(row, source)
+        if entity.audit and entity.audit["seq"] > seq:
+            entity.audit = {}
         # An open call's row may have a title from after its `last_seq`.
         if entity.last_seq > seq or (row[9] and entity.type == "tool_call"):
             entity = entity.unborn()
@@ -147,9 +154,12 @@ def catch_up(conn: Connection, session: int, behind: list[Entity], seq: int) -> 
                 entity.apply(entry)
 
 
-def page(conn: Connection, session: int, after: int, seq: int) -> list[Entity]:
+def page(
+    conn: Connection, session: int, after: int, seq: int, errors: bool = False
+) -> list[Entity]:
     """The next entities that began after `after`, as they stood at `seq`. Empty at the end."""
-    cursor = _PAGE.run(conn, first=position(session, after + 1), last=position(session, seq))
+    span = {"first": position(session, after + 1), "last": position(session, seq)}
+    cursor = (_PAGE_WITH_ERRORS if errors else _PAGE).run(conn, **span)
     rows, size = [], 0
     for row in cursor:
         rows.append(row)
@@ -180,12 +190,12 @@ def ids(conn: Connection, session: int) -> set[str]:
     return set(conn.scalars(select(entities.c.id).where(entities.c.session == session)))
 
 
-def final_statuses(conn: Connection, session: int) -> dict[Key, str]:
-    """Of the tool calls and compactions that have ended."""
+def statuses(conn: Connection, session: int) -> dict[Key, str]:
+    """Of the tool calls and compactions."""
     query = select(*entities.c["child", "type", "id", "status"]).where(
         in_session(entities.c.key, session)
     )
-    rows = conn.execute(query.where(entities.c.status.in_(FINAL_STATUSES)))
+    rows = conn.execute(query.where(entities.c.status.is_not(None)))
     return {(row.child, row.type, row.id): row.status for row in rows}
 
 
@@ -212,6 +222,12 @@ def unfinished(conn: Connection, session: int, seq: int = MAX_SEQ) -> list[Entit
     """Tool calls and compactions that have no final status."""
     rows = [row for row in _UNFINISHED.run(conn, session=session) if row[0] & MAX_SEQ <= seq]
     return as_of(conn, session, sorted(rows), seq)
+
+
+def running(conn: Connection, session: int) -> list[Key]:
+    """The unfinished ones that are known to be going on."""
+    rows = sorted(_UNFINISHED.run(conn, session=session))
+    return [row[2:5] for row in rows if "status" not in stored_json(row[_AUDIT] or "{}")]
 
 
 def message_events(conn: Connection, message_id: str) -> dict[int, list[Event]]:

@@ -8,7 +8,8 @@ from random import Random
 from time import sleep, time
 from typing import Any, Final, Protocol
 
-from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_text, dumps_within, loads
+from acp_host.codec import MAX_DEPTH, Json, dumps, dumps_text, dumps_within, loads, well_formed
+from acp_host.conversation import facts
 from acp_host.conversation.events import (
     FACT_PREFIX,
     MESSAGE_CHUNKS,
@@ -73,6 +74,12 @@ def checked(update: Any, options: list[Json]) -> Json:
     return copy
 
 
+def created(cwd: str, owner: str | None) -> Json:
+    if "\0" in cwd or well_formed(cwd) != cwd or len(cwd.encode()) > 2048:
+        raise ValueError("A working directory must be at most 2048 bytes of UTF-8, with no NUL")
+    return facts.created(cwd=cwd, owner=owner and checked_id(owner, "owner"))
+
+
 def _check_blocks(kind: str, blocks: Any) -> None:
     """Bare text in place of a block is an easy slip, and no client would show it."""
     if type(blocks) is not list or not all(
@@ -110,6 +117,7 @@ class Journal:
         self.on_commit: Callable[[list[Entry]], None] = lambda entries: None
         self.on_failure: Callable[[StoreError], None] = lambda error: None
         self.statuses = Statuses()
+        self.chooser: str | None = None  # who is setting an option, which an agent may announce
         self.withheld = False  # whether an unlisted session is still kept from the feed
         self._writer = writer
         self._state = tip.state.copy()
@@ -169,6 +177,8 @@ class Journal:
                 self._pending.minted.add(own_id)
         elif kind in ("tool_call_update", "tool_call_content_chunk", "compaction_update"):
             self._track_status(child, update)
+        elif kind == "config_option_update":
+            actor = actor or self.chooser
         update = wrap(child, update)
         raw = _check_size(dumps_within(update, DEEPEST))
         # That may stand for half a surrogate pair, which no column takes.
@@ -179,6 +189,7 @@ class Journal:
         self._state.apply(event)
         if kind == Fact.INSERTED or self._state.in_turn != was_in_turn:
             self._messages.clear()
+            self.statuses.end_turn()
         self._weight += len(raw) + _ROW_WEIGHT
         self._writer.hurry()
         return self._queue(event)

@@ -19,6 +19,7 @@ from acp_host.tasks import logger
 OLD_HOST_PATIENCE: Final = 20.0
 _REPORT_EVERY: Final = 2.0
 _WORKING: Final = "SELECT id, info FROM hosts WHERE id IN (SELECT holder FROM sessions WHERE busy)"
+_ANY_STALE: Final = "SELECT 1 FROM stale LIMIT 1"
 _SIGNATURE = {"alembic_version", "sessions", "events", "inbox"}
 _alembic_lock = threading.Lock()  # Alembic keeps its context in module globals
 
@@ -26,10 +27,19 @@ _alembic_lock = threading.Lock()  # Alembic keeps its context in module globals
 def ensure_schema(database: Database, create: bool) -> None:
     with database.read() as conn:
         revision = _revision(database, conn)
-    if revision == REVISION:
-        if create:
-            database.prepare_to_migrate()  # a restored backup may have lost its settings
-        return
+        is_ready = revision == REVISION and not execute(conn, _ANY_STALE).fetchall()
+    if revision != REVISION:
+        _migrate(database, revision, create)
+    elif create:
+        database.prepare_to_migrate()  # a restored backup may have lost its settings
+    if not is_ready and revision is not None:
+        from acp_host.store.maintenance.verify import rebuild_stale
+
+        with _reporting(database) as report:
+            rebuild_stale(database, report)
+
+
+def _migrate(database: Database, revision: str | None, create: bool) -> None:
     if revision is None and not create:
         raise NoDatabaseError(database.name, f"{database.name} is empty: no host has used it yet")
 

@@ -1,22 +1,30 @@
 """Keeps the projections in step with the log, in the transaction that extends it."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
 from sqlalchemy import Connection
 
 from acp_host.codec import Json, dumps_text, storable
-from acp_host.conversation import asks
-from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES, Entry, Event, Fact, unwrap
+from acp_host.conversation import asks, audit
+from acp_host.conversation.events import (
+    FINAL_STATUSES,
+    MESSAGE_TYPES,
+    Entry,
+    Event,
+    Fact,
+    typed,
+    unwrap,
+)
 from acp_host.conversation.fold import Entity, Key, is_chunk, key_of
 from acp_host.conversation.state import State
-from acp_host.store import history, indexing, tables
+from acp_host.store import history, indexing, tables, turn_rows
 from acp_host.store.database import Database
 from acp_host.store.history import Source
 from acp_host.store.statement import BulkInsert, Statement, inserting, updating
-from acp_host.store.terms import searchable
+from acp_host.store.terms import question_words, searchable
 
 _CACHED: Final = 32
 _WITH_CONTENT: Final = {*MESSAGE_TYPES, "tool_call"}
@@ -25,11 +33,7 @@ _PROGRESS: Final = {"sessionUpdate", "toolCallId", "title", "status", "kind", "l
 SUMMARY_COLUMNS: Final = (
     *("busy", "owner", "cwd", "directories", "title", "backend", "forked_from"),
     *("turns", "created_at", "updated_at", "archived_at", "deleted_at", "adopted"),
-)
-_TURN_START: Final = ("message_id", "actor", "idempotency_key", "first_seq", "started_at")
-_TURN_USAGE: Final = ("context_used", "context_size", "total_cost", "currency")
-_TURN_END: Final = (
-    *("last_seq", "ended_at", "stop_reason", "error", "input_tokens", "output_tokens", "chain"),
+    *("activity", "inherited"),
 )
 
 _SUMMARIZE = updating(tables.sessions, *SUMMARY_COLUMNS)
@@ -39,17 +43,15 @@ _ADD_ENTITY = BulkInsert(tables.entities)
 _SET_ENTITY = updating(
     tables.entities,
     *("last_seq", "updated_at", "open", "status", "body", "text", "source", "source_bytes"),
+    "audit",
 )
-_START_TURN = inserting(tables.turns, "session", "turn", *_TURN_START)
-_METER_TURN = updating(tables.turns, *_TURN_USAGE)
-_END_TURN = updating(tables.turns, *_TURN_END)
-_ASK = inserting(
-    tables.permissions, "session", "ask_id", "seq", "turn", "title", "tool_call_id", "asked_at"
-)
-_ANSWER = updating(tables.permissions, "outcome", "option_id", "decided_by", "decided_at")
 _ORDER: Final = (
-    *(_SUMMARIZE, _ADD_STATE, _SET_STATE, _ADD_ENTITY, _SET_ENTITY),
-    *(_START_TURN, _METER_TURN, _END_TURN, _ASK, _ANSWER),
+    _SUMMARIZE,
+    _ADD_STATE,
+    _SET_STATE,
+    _ADD_ENTITY,
+    _SET_ENTITY,
+    *turn_rows.STATEMENTS,
 )
 
 
@@ -59,6 +61,9 @@ class Changes:
     def __init__(self) -> None:
         self.rows: defaultdict[Statement, list[Json]] = defaultdict(list)
         self.texts: list[indexing.Text] = []
+
+    def add(self, session: int, row: turn_rows.Row) -> None:
+        self.rows[row[0]].append(row[1] | {"session": session})
 
     def write(self, database: Database, conn: Connection) -> None:
         for statement in _ORDER:
@@ -91,6 +96,7 @@ class Projector:
         self._resumed = not state.head
         self._open: dict[Key, _Slot] = {}
         self._due: dict[Key, _Slot] = {}
+        self._auditor = audit.Auditor()
 
     def project(
         self,
@@ -107,20 +113,23 @@ class Projector:
         for entry, chain in zip(entries, chains, strict=True):
             starts_turn = entry.turn is not None and entry.turn > self.state.turns
             chunk = is_chunk(entry)
+            state, spent = self.state, self.state.spent
+            was_in_turn = state.in_turn or starts_turn
             if starts_turn:
                 self._start_turn(session, entry, changes)
-            if key := key_of(entry):
-                self._fold(conn, session, key, entry, chunk)
-            elif isinstance(entry, Event):
-                self._record_permission(session, entry, changes)
-            was_in_turn = self.state.in_turn or starts_turn
-            self.state.apply(entry)
+            if not chunk and isinstance(entry, Event):
+                self._apply(conn, session, entry, changes)
+            else:
+                self._fold(conn, session, entry, chunk)
+                state.apply(entry)
             self._chain = chain
-            if was_in_turn and isinstance(entry, Event):
-                if not self.state.in_turn:
+            if isinstance(entry, Event):
+                if state.spent is not spent and state.spent and state.turns:
+                    changes.add(session, turn_rows.spending(state))
+                if entry.turn and entry.kind == "usage_update":
+                    changes.add(session, turn_rows.context(state))
+                elif was_in_turn and not state.in_turn:
                     self._end_turn(session, entry.update, changes)
-                elif entry.kind == "usage_update":
-                    self._meter_turn(session, changes)
             only_chunks &= chunk and not starts_turn
         if self._due:
             self._write_entities(session, changes)
@@ -145,17 +154,58 @@ class Projector:
             self._open[slot.entity.key] = slot
         self._slots.update(self._open)
         history.catch_up(conn, session, [s.entity for s in self._slots.values()], self.state.head)
+        calls = (key for key in history.running(conn, session) if key[1] == "tool_call")
+        self._auditor.running = dict.fromkeys(calls)
+        self._auditor.grants = turn_rows.grants(conn, session)
         self._resumed = True
 
-    def _fold(self, conn: Connection, session: int, key: Key, entry: Entry, chunk: bool) -> None:
+    def _apply(self, conn: Connection, session: int, event: Event, changes: Changes) -> None:
+        """Take in an event that is no chunk."""
+        auditor, state = self._auditor, self.state
+        self._audit(conn, session, event, auditor.before(event, state))
+        if event.kind in (Fact.ASKED, Fact.ANSWERED):
+            self._record_question(conn, session, event, changes)
+        elif event.kind == "state_update":
+            if message := typed(event.update.get("error"), "message", str):
+                self._make_searchable(event, "error", str(event.seq), message)
+        elif (entity := self._fold(conn, session, event, False)) and entity.type == "tool_call":
+            auditor.updated(entity, event, state)
+        state.apply(event)
+        self._audit(conn, session, event, auditor.after(state))
+
+    def _audit(
+        self, conn: Connection, session: int, event: Event, changes: Iterable[audit.Change]
+    ) -> None:
+        for key, change in changes:
+            if slot := self._known(conn, session, key):
+                slot.entity.audit = audit.changed(slot.entity.audit, event.seq, change)
+                self._settle(key, slot)
+
+    def _known(self, conn: Connection, session: int, key: Key) -> _Slot | None:
+        if key not in self._slots and (row := history.stored_row(conn, session, key)):
+            self._slots[key] = self._stored(conn, row)
+        return self._slots.get(key)
+
+    def _make_searchable(self, event: Event, row_type: str, row_id: str, words: str) -> None:
+        entity = Entity.begun_by(("", row_type, row_id), event)
+        entity.fields = {"words": words}
+        # Not by its ID, which a forged export could repeat.
+        self._due["", row_type, str(event.seq)] = _Slot(entity, None)
+
+    def _fold(self, conn: Connection, session: int, entry: Entry, chunk: bool) -> Entity | None:
+        if (key := key_of(entry)) is None:
+            return None
         slot = self._slots.get(key) or self._load(conn, session, key, entry)
         if not chunk and isinstance(entry, Event):
             self._take_update(key, slot, entry)
         elif key not in self._open:
             self._open[key] = self._due[key] = slot
+            if key[1] == "tool_call" and not slot.entity.fields:  # it begins with a chunk
+                self._auditor.running[key] = None
             if slot.settled_before:
                 slot.before_chunks = slot.entity.copy()
         slot.entity.apply(entry)
+        return slot.entity
 
     def _take_update(self, key: Key, slot: _Slot, event: Event) -> None:
         update = unwrap(event.update)[1]
@@ -202,6 +252,7 @@ class Projector:
         for key, slot in self._due.items():
             is_open = key in self._open
             entity = (slot.before_chunks or slot.entity.unborn()) if is_open else slot.entity
+            entity.audit = slot.entity.audit
             row = history.entity_row(session, entity, is_open, slot.source)
             if not is_open and (entity.type in MESSAGE_TYPES or row["status"] in FINAL_STATUSES):
                 del self._slots[key]
@@ -226,52 +277,29 @@ class Projector:
     def _start_turn(self, session: int, entry: Entry, changes: Changes) -> None:
         if self.state.in_turn:
             self._end_turn(session, {}, changes)
-        inserted = isinstance(entry, Event) and entry.kind == Fact.INSERTED
-        key = entry.update.get("key") if isinstance(entry, Event) and inserted else None
-        values = (entry.message_id, entry.actor, key and dumps_text(key), entry.seq, entry.at)
-        row = {"session": session, "turn": entry.turn}
-        changes.rows[_START_TURN].append(row | dict(zip(_TURN_START, values, strict=True)))
-
-    def _meter_turn(self, session: int, changes: Changes) -> None:
-        usage, cost = self.state.usage, self.state.usage.get("cost")
-        amount = _member(cost, "amount", float) or _member(cost, "amount", int)
-        used, size = _member(usage, "used", int), _member(usage, "size", int)
-        values = (used, size, amount, _member(cost, "currency", str))
-        row = {"session": session, "turn": self.state.turns}
-        changes.rows[_METER_TURN].append(row | dict(zip(_TURN_USAGE, values, strict=True)))
+        changes.add(session, turn_rows.turn_start(entry, self.state))
 
     def _end_turn(self, session: int, idle: Json, changes: Changes) -> None:
-        values = (
-            *(self.state.head, self.state.at, _member(idle, "stopReason", str)),
-            _member(idle.get("error"), "message", str),
-            *(_member(idle.get("usage"), name, int) for name in ("inputTokens", "outputTokens")),
-            self._chain,
-        )
-        row = {"session": session, "turn": self.state.turns}
-        changes.rows[_END_TURN].append(row | dict(zip(_TURN_END, values, strict=True)))
+        alive_at = self._auditor.alive_at if idle else None
+        changes.add(session, turn_rows.turn_end(self.state, idle, self._chain, alive_at))
         self._settle_all()
 
-    def _record_permission(self, session: int, event: Event, changes: Changes) -> None:
+    def _record_question(
+        self, conn: Connection, session: int, event: Event, changes: Changes
+    ) -> None:
         fact = event.update
-        if event.kind == Fact.ASKED and fact["method"] == asks.PERMISSION:
-            params = fact["params"]
-            subject = asks.subject_tool_call(params) or params.get("subject")
-            row = {"seq": event.seq, "turn": event.turn, "asked_at": event.at}
-            asked = {"title": _member(params, "title", str), "ask_id": fact["askId"]}
-            about = {"session": session, "tool_call_id": _member(subject, "toolCallId", str)}
-            changes.rows[_ASK].append(row | asked | about)
-        elif event.kind == Fact.ANSWERED and (ask := self.state.asked.get(fact["askId"])):
-            option = asks.chosen_option(ask["params"], fact["result"])
-            changes.rows[_ANSWER].append(
-                {
-                    "session": session,
-                    "ask_id": fact["askId"],
-                    "outcome": _member(option, "kind", str) or "cancelled",
-                    "option_id": _member(option, "optionId", str),
-                    "decided_by": event.actor,
-                    "decided_at": event.at,
-                }
-            )
+        if event.kind == Fact.ASKED:
+            self._make_searchable(event, "question", fact["askId"], question_words(fact["params"]))
+            if fact["method"] == asks.PERMISSION:
+                changes.add(session, turn_rows.request(event))
+        elif ask := self.state.asked.get(fact["askId"]):
+            params, rule = ask["params"], None
+            is_always = asks.outcome_of(params, fact["result"]) == "allow_always"
+            key = asks.call_asked_about(params) if is_always else None
+            if slot := key and self._known(conn, session, key):
+                rule = audit.rule_of(slot.entity)
+                self._auditor.grants[rule] = {"by": event.actor, "at": event.at}
+            changes.add(session, turn_rows.answer(event, params, rule))
 
 
 def summary(state: State) -> Json:
@@ -281,7 +309,7 @@ def summary(state: State) -> Json:
         *(state.busy, state.owner, state.cwd, dumps_text(directories) if directories else None),
         *(state.title and storable(state.title), state.settings.get("backend"), state.forked_from),
         *(state.turns, state.created_at, state.updated_at, state.archived_at, state.deleted_at),
-        bool(state.settings.get("adopted")),
+        *(bool(state.settings.get("adopted")), state.activity, state.inherited),
     )
     return dict(zip(SUMMARY_COLUMNS, values, strict=True))
 
@@ -289,11 +317,3 @@ def summary(state: State) -> Json:
 def state_body(state: State) -> str:
     """The state, without the parts that change at every event and are kept elsewhere."""
     return dumps_text(state.as_json() | {"head": 0, "at": 0, "updated_at": 0})
-
-
-def _member(holder: Any, name: str, expected: type) -> Any:
-    """A field that fits a column of that type, or None: updates are not schema-checked."""
-    value = holder.get(name) if isinstance(holder, dict) else None
-    if type(value) is not expected or (type(value) is int and abs(value) >= 2**63):
-        return None
-    return storable(value) if isinstance(value, str) else value

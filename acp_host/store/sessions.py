@@ -2,7 +2,7 @@
 
 import os.path
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from types import SimpleNamespace
@@ -31,6 +31,7 @@ Condition = ColumnElement[bool]
 HAS_TITLE: Final = sessions.c.title.is_not(None)
 _INFO: Final = select(sessions, *agents.LATEST)
 
+_PLACE: Final = tuple_(sessions.c.updated_at, sessions.c.key)
 _CURSOR: Final = re.compile(r"(\d{1,15})\.(\d{1,10})", re.ASCII)
 _KEY = Statement(select(sessions.c.key).where(sessions.c.session_id == bindparam("session_id")))
 _TIP = Statement(
@@ -63,9 +64,11 @@ class SessionInfo:
     agent: str | None  # the wrapped agent that had it last
     agent_session_id: str | None
     adopted: bool  # some of its history came from that agent's replay
+    state: str  # working, waiting (for an answer), interrupted or idle
+    forked_from: str | None
 
     @classmethod
-    def from_row(cls, row: Any) -> "SessionInfo":
+    def from_row(cls, row: Any, is_abandoned: bool) -> "SessionInfo":
         return cls(
             row.session_id,
             row.cwd,
@@ -74,7 +77,7 @@ class SessionInfo:
             row.owner,
             row.turns,
             row.head,
-            row.busy,
+            row.busy and not is_abandoned,
             to_datetime(row.created_at),
             to_datetime(row.updated_at),
             None if row.archived_at is None else to_datetime(row.archived_at),
@@ -83,6 +86,8 @@ class SessionInfo:
             row.agent,
             row.agent_session_id,
             row.adopted,
+            "interrupted" if is_abandoned else row.activity,
+            row.forked_from,
         )
 
 
@@ -142,12 +147,12 @@ def mentions(words: str) -> Condition:
     return or_(*(column.icontains(words, autoescape=True) for column in columns))
 
 
-def info_at(conn: Connection, session: int, state: State) -> SessionInfo:
+def info_at(conn: Connection, session: int, state: State, is_abandoned: bool) -> SessionInfo:
     """A session as it stood in one of its states."""
     row = conn.execute(_INFO.where(sessions.c.key == session)).one()._asdict()
-    then = ("title", "turns", "head", "busy", "updated_at", "archived_at", "deleted_at")
+    then = ("title", "turns", "head", "busy", "activity", "updated_at", "archived_at", "deleted_at")
     return SessionInfo.from_row(
-        SimpleNamespace(**row | {name: getattr(state, name) for name in then})
+        SimpleNamespace(**row | {name: getattr(state, name) for name in then}), is_abandoned
     )
 
 
@@ -166,24 +171,41 @@ def list_page(
     deleted: bool = False,
     cursor: str | None = None,
     limit: int = PAGE_SIZE,
+    abandoned: Container[int] = (),
 ) -> SessionPage:
     """Sessions, most recently active first. Raises ValueError for a cursor that is not ours."""
-    query = _INFO.where(*conditions)
+    query = _INFO.where(*conditions, *visible(owner, deleted))
     if cwd is not None:
         query = query.where(sessions.c.cwd == cwd)
-    if owner is not None:
-        query = query.where(sessions.c.owner == owner)
     if archived != "include":
         is_archived = sessions.c.archived_at.is_not(None)
         query = query.where(is_archived if archived == "only" else ~is_archived)
-    if not deleted:
-        query = query.where(sessions.c.deleted_at.is_(None))
     if cursor is not None:
-        query = query.where(tuple_(sessions.c.updated_at, sessions.c.key) < read_cursor(cursor))
+        query = query.where(read_cursor(cursor) > _PLACE)
     newest_first = query.order_by(sessions.c.updated_at.desc(), sessions.c.key.desc())
     rows = conn.execute(newest_first.limit(limit + 1)).all()
-    more = f"{rows[limit - 1].updated_at}.{rows[limit - 1].key}" if len(rows) > limit else None
-    return SessionPage([SessionInfo.from_row(row) for row in rows[:limit]], more)
+    found = [SessionInfo.from_row(row, row.key in abandoned) for row in rows[:limit]]
+    return SessionPage(found, _cursor(rows[limit - 1]) if len(rows) > limit else None)
+
+
+def visible(owner: str | None, deleted: bool) -> list[Condition]:
+    """One owner's sessions, or everyone's; with the deleted ones or without."""
+    owned = [] if owner is None else [sessions.c.owner == storable(owner)]
+    return owned if deleted else [*owned, sessions.c.deleted_at.is_(None)]
+
+
+def previous_cursor(
+    conn: Connection, conditions: Iterable[Condition], cursor: str, limit: int
+) -> str | None:
+    """Of the page before the one at `cursor`. None if that is the first."""
+    place = sessions.c.updated_at, sessions.c.key
+    newer = select(*place).where(*conditions, read_cursor(cursor) <= _PLACE).order_by(*place)
+    row = conn.execute(newer.offset(limit).limit(1)).first()
+    return _cursor(row) if row else None
+
+
+def _cursor(row: Any) -> str:
+    return f"{row.updated_at}.{row.key}"
 
 
 def read_cursor(cursor: str) -> tuple[int, int]:

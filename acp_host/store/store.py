@@ -12,19 +12,19 @@ from typing import Any, Final, Self, TypeVar
 import anyio.to_thread
 from sqlalchemy import Connection, select
 
-from acp_host.codec import Json, well_formed
-from acp_host.conversation import facts
+from acp_host.codec import Json
 from acp_host.conversation.config import options_after
 from acp_host.conversation.events import MAX_SEQ, Entry, Event, Fact, expand
 from acp_host.conversation.fold import Entity, checked_id
 from acp_host.conversation.state import State
 from acp_host.locations import default_database
 from acp_host.store import coordination, history, sessions, tables
+from acp_host.store.activity import abandoned_keys
 from acp_host.store.append import Tip, settle
 from acp_host.store.database import Database, Location
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
 from acp_host.store.feed import FeedItem, FeedReader, changed_since
-from acp_host.store.journal import Journal, checked, new_session_id
+from acp_host.store.journal import Journal, checked, created, new_session_id
 from acp_host.store.log import LogReader
 from acp_host.store.migrate import ensure_schema
 from acp_host.store.opening import open_database
@@ -227,7 +227,12 @@ class Store:
             raise ValueError("The limit must be at least 1")
         return await self.reading(
             lambda conn: sessions.list_page(
-                conn, cwd=directory, owner=owner, cursor=cursor, limit=limit
+                conn,
+                cwd=directory,
+                owner=owner,
+                cursor=cursor,
+                limit=limit,
+                abandoned=abandoned_keys(self.database, conn),
             )
         )
 
@@ -369,12 +374,6 @@ class Store:
         if tip is None:
             raise ConflictError(f"A host is working in session {session_id}")
         return tip
-
-
-def created(cwd: str, owner: str | None) -> Json:
-    if "\0" in cwd or well_formed(cwd) != cwd or len(cwd.encode()) > 2048:
-        raise ValueError("A working directory must be at most 2048 bytes of UTF-8, with no NUL")
-    return facts.created(cwd=cwd, owner=owner and checked_id(owner, "owner"))
 
 
 def _bounded(seq: int) -> int:

@@ -31,6 +31,7 @@ REVISION: Final = "0002"
 Key = BigInteger().with_variant(Integer(), "sqlite")
 
 # Literal, because SQLite uses a partial index only for a query that repeats its condition.
+IS_BUSY: Final = text("busy")
 IS_OPEN: Final = text("open")
 IS_UNFINISHED: Final = text("status NOT IN ('completed', 'failed', 'cancelled')")
 _HAS_MESSAGE: Final = text("message_id IS NOT NULL")
@@ -79,6 +80,9 @@ sessions = Table(
     Column("archived_at", BigInteger),
     Column("deleted_at", BigInteger),
     Column("adopted", Boolean, nullable=False, server_default=false()),
+    Column("activity", Text, nullable=False, server_default="idle"),
+    Column("inherited", BigInteger, nullable=False, server_default="0"),
+    _partial("sessions_busy", IS_BUSY, "holder"),
     Index("sessions_by_time", "updated_at", "key"),
     Index("sessions_by_cwd", "cwd", "updated_at", "key"),
     Index("sessions_by_owner", "owner", "updated_at", "key"),
@@ -149,6 +153,7 @@ states = Table(
 )
 
 # An entity as it stood at `last_seq`. While it is `open`, the log has more of its chunks.
+# Questions and errors have rows too, so that they can be searched for, but are no entities.
 entities = Table(
     "entities",
     metadata,
@@ -168,6 +173,7 @@ entities = Table(
     # The event that has the large fields which `body` lacks, and its size.
     Column("source", BigInteger),
     Column("source_bytes", BigInteger),
+    Column("audit", Text),  # see conversation/audit.py
     Index("entities_by_id", "id", "session"),
     _partial("entities_open", IS_OPEN, "session"),
     _partial("entities_unfinished", IS_UNFINISHED, "session"),
@@ -192,9 +198,17 @@ turns = Table(
     Column("output_tokens", BigInteger),
     Column("context_used", BigInteger),
     Column("context_size", BigInteger),
-    Column("total_cost", Double),  # of the whole session so far, as ACP reports it
+    Column("total_cost", Double),  # of the whole session so far
     Column("currency", Text),
     Column("chain", LargeBinary),
+    Column("agent", Text),
+    Column("interrupted", Boolean, nullable=False, server_default=false()),
+    Column("cost", Double),
+    Column("total_tokens", BigInteger),
+    Column("cached_tokens", BigInteger),
+    Column("cache_write_tokens", BigInteger),
+    Column("model", Text),  # the one that had the most tokens
+    Column("models", Text),  # the tokens of each as JSON, if there are several
     Index("turns_by_message", "message_id"),
     _partial("turns_by_key", _HAS_KEY, "session", "idempotency_key"),
     sqlite_with_rowid=False,
@@ -214,9 +228,13 @@ permissions = Table(
     Column("option_id", Text),
     Column("decided_by", Text),
     Column("decided_at", BigInteger),
+    Column("rule", Text),  # what an "always allow" is taken to cover
 )
 
 PROJECTIONS: Final = (states, entities, turns, permissions)
+
+# The sessions whose projections an earlier format wrote, until they have been rebuilt.
+stale = Table("stale", metadata, Column("session", Key, primary_key=True, autoincrement=False))
 
 # The entities whose text is not yet all in the full-text index. A search reads them instead.
 unindexed = Table(

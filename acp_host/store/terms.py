@@ -6,7 +6,10 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, Final
 
-from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_TYPES
+from acp_host.codec import Json
+from acp_host.conversation import asks
+from acp_host.conversation.audit import status_of
+from acp_host.conversation.events import MESSAGE_TYPES, member, objects
 from acp_host.conversation.fold import Entity, terminal_text
 from acp_host.protocol.to_v1 import without_controls
 
@@ -16,6 +19,13 @@ WORD: Final = re.compile(r"[^\W_]+")
 _ASCII_WORDS: Final = bytes(c if bytes([c]).isalnum() else ord(" ") for c in range(256)).lower()
 _TOOL_REQUEST: Final = ("title", "name", "rawInput", "locations")
 _TOOL_RESULT: Final = ("content", "rawOutput")
+ONLY_SEARCHED: Final = ("question", "error")  # types of rows that stand for other events
+_SEARCHED_FIELDS: Final[dict[str, tuple[str, ...]]] = {
+    **dict.fromkeys(ONLY_SEARCHED, ("words",)),
+    "tool_call": _TOOL_REQUEST,
+    "subagent": ("title", "description"),
+}
+SEARCHED_TYPES: Final = sorted({*MESSAGE_TYPES, "terminal", *_SEARCHED_FIELDS})
 _NOT_PROSE: Final = frozenset({"type", "format", "mimeType", "blob", "_meta"})
 
 
@@ -29,16 +39,26 @@ def unspaced() -> re.Pattern[str]:
 
 
 def searchable(entity: Entity) -> str:
-    """The text by which an entity is found. A tool's output counts once it is final."""
+    """The text by which an entity is found. A tool's output counts once it has stopped."""
     if entity.type in MESSAGE_TYPES:
-        return entity.text
+        content = entity.update.get("content")
+        links = (block.get("resource", block) for block in objects(content))
+        return "\n".join(_strings([entity.text, *(member(link, "uri") for link in links)], []))
     if entity.type == "terminal":
         output = without_controls(terminal_text(entity.update))
         return "\n".join(_strings([entity.update.get("command"), output or None], []))
-    if entity.type != "tool_call":
-        return ""
-    names = _TOOL_REQUEST + _TOOL_RESULT if entity.status in FINAL_STATUSES else _TOOL_REQUEST
+    names = _SEARCHED_FIELDS.get(entity.type, ())
+    if entity.type == "tool_call" and status_of(entity) not in ("pending", "in_progress"):
+        names += _TOOL_RESULT
     return "\n".join(_strings(map(entity.update.get, names), []))
+
+
+def question_words(params: Json) -> str:
+    """What a question is found by. A diff in it is found through its tool call."""
+    subject = asks.subject_tool_call(params) or params.get("subject")
+    about = (member(subject, name) for name in (*_TOOL_REQUEST, "command", "cwd"))
+    own = map(params.get, ("title", "message", "description", "url"))
+    return "\n".join(dict.fromkeys(_strings([*own, *about], [])))
 
 
 def normalized(text: str) -> str:

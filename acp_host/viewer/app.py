@@ -1,10 +1,11 @@
 """The viewer as a Starlette application. It only reads, and works under any prefix."""
 
+import asyncio
 import logging
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
 from typing import Final, TypeVar
@@ -14,17 +15,26 @@ import anyio
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, RedirectResponse, Response, StreamingResponse
+from starlette.responses import (
+    HTMLResponse,
+    JSONResponse,
+    RedirectResponse,
+    Response,
+    StreamingResponse,
+)
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from acp_host.codec import dumps
-from acp_host.guard import Authenticate, Refusal, Sites
+from acp_host.guard import Authenticate, Refusal, Sites, bearer_token
+from acp_host.host.api.caller import Caller
 from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
-from acp_host.viewer import pages
+from acp_host.viewer import pages, usage
 from acp_host.viewer.login import Logins
-from acp_host.viewer.pages import Changes, Visit
+from acp_host.viewer.pages import Changes
 from acp_host.viewer.rendering import asset, templates
+from acp_host.viewer.visit import Visit
 
 T = TypeVar("T")
 Refresh = Callable[[int | None, Visit], Changes]
@@ -43,13 +53,16 @@ HEADERS: Final = {
     "X-DNS-Prefetch-Control": "off",
 }
 _ASSETS: Final = {"viewer.css": "text/css", "viewer.js": "text/javascript"}
-_OWN_PAGE: Final = re.compile(r"\./(session|message)?(\?[!-~]*)?")
+_OWN_PAGE: Final = re.compile(r"\./(session|message|usage)?(\?[!-~]*)?")
 MAX_STREAMS: Final = 50  # of one user, since each asks the database every second
 _MAX_FORM: Final = 16 * 1024
 _RECHECK: Final = 1.0  # seconds that a quiet stream goes without asking about its token
-_KEEP_ALIVE: Final = 15.0
+_KEEP_ALIVE: Final = 2.0  # a page that hears nothing for much longer says so
+_LONGEST_PAUSE: Final = 2.0
 _SESSION_PAUSE: Final = 0.1
 _LIST_PAUSE: Final = 1.0
+_LOGIN_ENDED: Final = "Your login has ended: its token was revoked, or the server was restarted."
+_NOT_ACCEPTED: Final = "The credentials that came with this request are unknown, or have expired."
 
 
 def create_app(store: Store, authenticate: Authenticate) -> Starlette:
@@ -59,6 +72,8 @@ def create_app(store: Store, authenticate: Authenticate) -> Starlette:
         routes=[
             Route("/", partial(viewer.page, pages.index)),
             Route("/session", partial(viewer.page, pages.session)),
+            Route("/usage", partial(viewer.page, usage.page)),
+            Route("/who", viewer.who),
             Route("/message", viewer.message),
             Route("/live-list", partial(viewer.live, pages.list_changes, _LIST_PAUSE)),
             Route("/live-session", partial(viewer.live, pages.session_changes, _SESSION_PAUSE)),
@@ -66,7 +81,7 @@ def create_app(store: Store, authenticate: Authenticate) -> Starlette:
             Route("/logout", viewer.log_out, methods=["POST"]),
             *(Route(f"/{name}", partial(_asset, name)) for name in _ASSETS),
         ],
-        exception_handlers={HTTPException: _failure, StoreError: _failure},
+        exception_handlers=dict.fromkeys((HTTPException, StoreError), viewer.failure),
     )
     app.router.redirect_slashes = False
     app.state.logins = viewer.logins
@@ -83,18 +98,29 @@ class _Viewer:
         return HTMLResponse(await self._read(request, render), headers=HEADERS)
 
     async def message(self, request: Request) -> Response:
-        return RedirectResponse(await self._read(request, pages.message), 303, HEADERS)
+        address, choice = await self._read(request, pages.message)
+        return (
+            HTMLResponse(choice, 300, HEADERS)
+            if choice
+            else RedirectResponse(address, 303, HEADERS)
+        )
+
+    async def who(self, request: Request) -> Response:
+        """For an open page, since another tab may have logged in as someone else."""
+        return JSONResponse((await self._caller(request)).name, headers=HEADERS)
 
     async def live(self, refresh: Refresh, pause: float, request: Request) -> Response:
         resumed = request.headers.get("last-event-id", "")
         seen = int(resumed) if re.fullmatch("[0-9]{1,10}", resumed) else None
         name, first = await self._read(request, lambda v: (v.caller.name, refresh(seen, v)))
+        if request.query_params.get("as", name) != name:
+            raise HTTPException(409, "This page was opened by another user.")
         if self._streams[name] >= MAX_STREAMS:
             raise HTTPException(429, f"One user may watch {MAX_STREAMS} pages at once.")
         headers = HEADERS | {"X-Accel-Buffering": "no"}
         events = self._events(request, name, refresh, pause, first)
         body = events if request.method == "GET" else ()
-        return StreamingResponse(body, headers=headers, media_type="text/event-stream")
+        return _Events(body, headers=headers, media_type="text/event-stream")
 
     async def log_in(self, request: Request) -> Response:
         if request.method != "POST":
@@ -104,7 +130,7 @@ class _Viewer:
         response = RedirectResponse(back, 303, HEADERS)
         if await self.logins.log_in(request, response, form.get("token", "").strip()):
             return response
-        return _login_page(back, refused=True)
+        return _login_page(back, "That token is unknown, or has been revoked.")
 
     async def log_out(self, request: Request) -> Response:
         await _form(request)
@@ -114,10 +140,38 @@ class _Viewer:
 
     async def _read(self, request: Request, read: Callable[[Visit], T]) -> T:
         """The only way to the database, so that nothing is read for an unchecked caller."""
+        caller, database = await self._caller(request), self._store.database
+        rest = request.query_params, not bearer_token(request)
+        return await self._store.reading(lambda conn: read(Visit(database, conn, caller, *rest)))
+
+    async def _caller(self, request: Request) -> Caller:
         if (caller := await self.logins.caller(request)) is None:
             raise HTTPException(401)
-        database, query = self._store.database, request.query_params
-        return await self._store.reading(lambda conn: read(Visit(database, conn, caller, query)))
+        request.state.viewer_caller = caller
+        return caller
+
+    async def failure(self, request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            logger.error("The viewer could not read the database: %s", error)
+            error = HTTPException(503, "The database could not be read. The host's log says why.")
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        if error.status_code == 401 and not bearer_token(request):
+            query = quote(request.scope["query_string"], safe="%&=+")
+            ended = _LOGIN_ENDED if self.logins.has_ticket(request) else ""
+            return _login_page(f"./{path.rpartition('/')[2]}?{query}".rstrip("?"), ended)
+        if error.status_code == 401:  # the form could do nothing about it
+            error = HTTPException(401, _NOT_ACCEPTED, {"WWW-Authenticate": "Bearer"})
+        caller = getattr(request.state, "viewer_caller", None)
+        if caller is None and error.status_code in (404, 405):
+            with suppress(HTTPException, StoreError):
+                caller = await self.logins.caller(request)
+        page = templates.get_template("error.html").render(
+            caller=caller,
+            may_log_out=not bearer_token(request),
+            error=error,
+            root="../" * (path.count("/") - 1) or "./",
+        )
+        return HTMLResponse(page, error.status_code, HEADERS | dict(error.headers or {}))
 
     @contextmanager
     def _counted(self, name: str) -> Iterator[None]:
@@ -136,11 +190,14 @@ class _Viewer:
             yield b"retry: 1000\n\n"
             while True:
                 fresh = [*changes.items, *(html for html in changes.fixtures if html not in sent)]
-                if fresh or monotonic() - last_sent > _KEEP_ALIVE:
+                if fresh:
                     yield b"id: %d\ndata: %b\n\n" % (changes.seen, dumps("".join(fresh)))
                     sent, last_sent = set(changes.fixtures) or sent, monotonic()
+                elif monotonic() - last_sent > _KEEP_ALIVE:
+                    yield b"event: alive\ndata:\n\n"
+                    last_sent = monotonic()
                 # Watching must leave most of the process to the agents that it hosts.
-                await anyio.sleep(max(pause, 4 * took))
+                await anyio.sleep(max(pause, min(4 * took, _LONGEST_PAUSE)))
                 started = monotonic()
                 while (left := started + _RECHECK - monotonic()) > 0:
                     written = await writes.wait(left)
@@ -152,6 +209,15 @@ class _Viewer:
                 except (HTTPException, StoreError):
                     return
                 took = monotonic() - started
+
+
+class _Events(StreamingResponse):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        except asyncio.CancelledError:
+            # A server that is stopping cancels the stream, and would log that as a failure.
+            await send({"type": "http.response.body"})
 
 
 async def _asset(name: str, request: Request) -> Response:
@@ -179,17 +245,6 @@ def _from_another_site(request: Request) -> bool:
     return False
 
 
-def _login_page(back: str, refused: bool = False) -> Response:
-    page = templates.get_template("login.html").render(caller=None, back=back, refused=refused)
+def _login_page(back: str, problem: str) -> Response:
+    page = templates.get_template("login.html").render(caller=None, back=back, problem=problem)
     return HTMLResponse(page, 401, HEADERS | {"WWW-Authenticate": "Bearer"})
-
-
-async def _failure(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        logger.error("The viewer could not read the database: %s", error)
-        error = HTTPException(503, "The database could not be read. The host's log says why.")
-    if error.status_code == 401:
-        query = quote(request.scope["query_string"], safe="%&=+")
-        return _login_page(f"./{request.scope['path'].rpartition('/')[2]}?{query}".rstrip("?"))
-    page = templates.get_template("error.html").render(caller=None, error=error)
-    return HTMLResponse(page, error.status_code, HEADERS | dict(error.headers or {}))

@@ -6,20 +6,22 @@ from hashlib import sha256
 
 from markupsafe import Markup
 
-from acp_host.store.database import Connection
+from acp_host.store.activity import standing
+from acp_host.store.database import Connection, Database
 from acp_host.store.queries.transcript import walk
-from acp_host.store.sessions import load_tip
 from acp_host.viewer.rendering import Renderer, asset, templates
 
 
-def render(conn: Connection, session_id: str) -> Iterator[str]:
+def render(database: Database, conn: Connection, session_id: str) -> Iterator[str]:
     """The page, in pieces. Raises UnknownSessionError before the first."""
-    tip = load_tip(conn, session_id)
+    tip = standing(database, conn, session_id)
     renderer = Renderer(conn, tip, standalone=True)
+    items = walk(conn, tip.key, tip.state.head, plan_history=True, died_at=tip.died_at)
     style = asset("viewer.css")
     yield from templates.get_template("export.html").generate(
         tip=tip,
-        items=map(renderer.item, walk(conn, tip.key, tip.state.head, plan_history=True)),
+        about=renderer.about(),
+        items=map(renderer.item, items),
         running_turn=renderer.running_turn(),
         style=Markup(style),
         style_hash=b64encode(sha256(style.encode()).digest()).decode(),

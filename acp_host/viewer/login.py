@@ -4,14 +4,18 @@ Browsers send a cookie to every port of its host, and a token would also let its
 """
 
 import secrets
+from traceback import format_exception
 from typing import Final
 from urllib.parse import quote
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from acp_host.guard import Authenticate, bearer_token
 from acp_host.host.api.caller import Caller
+from acp_host.store.errors import StoreError
+from acp_host.tasks import logger
 
 _TICKETS_PER_TOKEN: Final = 32
 
@@ -23,7 +27,7 @@ def login_link(address: str, token: str) -> str:
 
 class Logins:
     def __init__(self, authenticate: Authenticate) -> None:
-        self._authenticate = authenticate
+        self._check = authenticate
         self._tokens: dict[str, str] = {}  # by ticket, oldest first
         self._invitations: dict[str, str] = {}
 
@@ -31,6 +35,20 @@ class Logins:
         """Asks about the token every time, so that revoking one takes effect at once."""
         token = bearer_token(request) or self._tokens.get(_ticket(request))
         return await self._authenticate(token) if token else None
+
+    def has_ticket(self, request: Request) -> bool:
+        return bool(_ticket(request))
+
+    async def _authenticate(self, token: str) -> Caller | None:
+        try:
+            return await self._check(token)
+        except StoreError:
+            raise
+        except Exception as error:  # an embedder's
+            trace = "".join(format_exception(error)).replace(token, "[token]")
+            logger.error("Could not check a token:\n%s", trace)
+            why = f"Your login could not be checked ({type(error).__name__}). The log says why."
+            raise HTTPException(500, why) from None
 
     def invite(self, token: str) -> str:
         """A stand-in that logs in once, for a browser's command line, which others can read."""

@@ -10,12 +10,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from acp_host.conversation.events import rfc3339
-from acp_host.render import wording
+from acp_host.render import usage, wording
 from acp_host.render.cards import Card, card_of
-from acp_host.render.usage import usage_phrases
-from acp_host.store.append import Tip
+from acp_host.store.activity import Standing
 from acp_host.store.database import Connection
 from acp_host.store.queries.transcript import Item, TurnEnd, TurnInfo, TurnStart, turn_infos
+from acp_host.store.queries.usage import of_session
 from acp_host.viewer import text, timeline
 
 # How much of one item a page shows, in characters. The rest is a link away.
@@ -30,8 +30,8 @@ def link(page: str, **query: object) -> str:
     return f"./{page}?{urlencode(given)}" if given else f"./{page}"
 
 
-def link_to_item(session_id: str, seq: int) -> str:
-    return f"{link('session', id=session_id, at=seq)}#e{seq}"
+def link_to_item(session_id: str, seq: int, find: str | None = None) -> str:
+    return f"{link('session', id=session_id, at=seq, find=find)}#e{seq}"
 
 
 @cache
@@ -56,6 +56,7 @@ templates.globals.update(
     link=link,
     link_to_item=link_to_item,
     text=text,
+    usage=usage,
     wording=wording,
     rfc3339=rfc3339,
     ACTIVITIES=timeline.ACTIVITIES,
@@ -71,11 +72,12 @@ class Renderer:
     """Renders parts of one session. Each is one element, with an ID that never changes."""
 
     def __init__(
-        self, conn: Connection, tip: Tip, *, whole: bool = False, standalone: bool = False
+        self, conn: Connection, tip: Standing, *, whole: int | None = None, standalone: bool = False
     ) -> None:
+        """Long items are shortened, except the one that is to be `whole`, and in an export."""
         self._conn = conn
         self._tip = tip
-        self._whole = whole or standalone
+        self._whole = whole
         self._linked_id = None if standalone else tip.session_id
         self._macros = macros()
 
@@ -85,19 +87,22 @@ class Renderer:
         if isinstance(item, TurnEnd):
             return self._turn_end(item.info)
         card = card_of(item)
-        shown = card if self._whole else _clipped(card)
+        shown = card if card.seq == self._whole or not self._linked_id else _clipped(card)
         return Markup(self._macros.card(shown, self._linked_id, shown is not card))
+
+    def about(self) -> Markup:
+        spent = of_session(self._conn, self._tip.key)
+        return Markup(self._macros.about(self._tip, spent, bool(self._linked_id)))
 
     def running_turn(self) -> Markup:
         state = self._tip.state
-        if not state.in_turn:
+        if not self._tip.is_in_turn:
             return Markup()
         return self._turn_end(next(turn_infos(self._conn, self._tip.key, state.head, state.turns)))
 
     def _turn_end(self, turn: TurnInfo) -> Markup:
         times = timeline.timeline(self._conn, self._tip, turn)
-        usage = list(usage_phrases(self._conn, self._tip.key, turn))
-        return Markup(self._macros.turn_end(turn, times, usage, self._linked_id))
+        return Markup(self._macros.turn_end(turn, times, self._linked_id))
 
 
 def _clipped(card: Card) -> Card:
@@ -110,7 +115,10 @@ def _clipped(card: Card) -> Card:
         elif text_room > 0:
             # Half of what is left, so that a long input leaves room for the output.
             room = text_room if part is card.parts[-1] else text_room // 2
-            parts.append(replace(part, text=part.text[:room]))
-            text_room -= len(parts[-1].text)
+            cut = (
+                text.shortened_patch(part.text, room) if part.form == "patch" else part.text[:room]
+            )
+            parts.append(replace(part, text=cut))
+            text_room -= len(cut)
     clipped = replace(card, parts=parts, title=card.title[:_TEXT_ROOM])
     return card if clipped == card else clipped

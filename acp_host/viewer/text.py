@@ -1,7 +1,10 @@
 """Stored text as HTML. Nothing here lets it add a tag or an attribute, or load anything."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Any, Final, NamedTuple
 
 from markdown_it import MarkdownIt
@@ -17,7 +20,8 @@ _HUNK: Final = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}
 _FILE_HEADERS: Final = ("diff --git ", "index ", "--- ", "+++ ")
 _MEDIA_TYPE: Final = re.compile(r"image/(png|jpeg|gif|webp|avif)|audio/[a-z0-9.+-]+")
 _SOURCE: Final = '<details class="source"><summary>Source</summary><pre>{}</pre></details>'
-_WORD: Final = re.compile(r"[^\W\d_]+")
+_LEFT_OUT: Final = re.compile(r"\\ ([\d,]+) more lines? (added|removed|unchanged)")
+_LONGEST_LINE: Final = 500  # characters, in a patch that is shortened
 _BASE64: Final = re.compile(r"[A-Za-z0-9+/=\r\n]+")
 
 
@@ -66,10 +70,9 @@ def prose(text: str) -> Markup:
         if all(token.level < _MARKDOWN.options["maxNesting"] - 2 for token in tokens):
             html = _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
             shown = Markup(visible(html))  # again, for controls that were written as `&#x202e;`
-            if set(_WORD.findall(text)) <= set(_WORD.findall(html)):
-                return shown
-            # Markdown drops some text, such as a table row's surplus cells.
-            return shown + Markup(_SOURCE).format(text)
+            # Markup may not have been meant as such, as in `2*3*4`, and some of it drops text.
+            is_plain = "".join(shown.striptags().split()) == "".join(text.split())
+            return shown if is_plain else shown + Markup(_SOURCE).format(text)
     return Markup("<pre>{}</pre>").format(text)
 
 
@@ -98,6 +101,16 @@ def diff_lines(part: Part) -> Iterator[DiffLine]:
         if hunk := _HUNK.match(line):
             old, old_left, new, new_left = (int(number or 1) for number in hunk.groups())
             yield DiffLine("hunk", "", "", line)
+        elif left_out := _LEFT_OUT.fullmatch(line):
+            count = int(left_out[1].replace(",", "")[:9] or 0)
+            of_old, of_new = count * (left_out[2] != "added"), count * (left_out[2] != "removed")
+            old, new, old_left, new_left = (
+                old + of_old,
+                new + of_new,
+                old_left - of_old,
+                new_left - of_new,
+            )
+            yield DiffLine("note", "", "", f"… {line[2:]}")
         elif line.startswith("+") and new_left > 0:
             yield DiffLine("added", "", new, line)
             new, new_left = new + 1, new_left - 1
@@ -110,6 +123,25 @@ def diff_lines(part: Part) -> Iterator[DiffLine]:
         else:  # between hunks, or in one whose counts are wrong
             sign = "" if line.startswith(_FILE_HEADERS) else line[:1]
             yield DiffLine({"+": "added", "-": "removed"}.get(sign, "note"), "", "", line)
+
+
+def shortened_patch(patch: str, room: int) -> str:
+    """The start of each stretch of added or removed lines, so that neither side is missing."""
+    if len(patch) <= room:
+        return patch
+    stretches = [[*lines] for _, lines in groupby(patch.split("\n"), itemgetter(slice(1)))]
+    share, kept = room // min(len(stretches), 20), list[str]()
+    for lines in stretches:
+        sizes = accumulate(min(len(line), _LONGEST_LINE) + 1 for line in lines)
+        count = max(bisect_right([*sizes], share), 1)
+        shown = [line[:_LONGEST_LINE] + "…" * (len(line) > _LONGEST_LINE) for line in lines[:count]]
+        if rest := len(lines) - count:
+            change = {"+": "added", "-": "removed"}.get(lines[0][:1], "unchanged")
+            shown.append(f"\\ {rest:,} more line{'s' * (rest > 1)} {change}")
+        kept += shown
+        if (room := room - sum(map(len, shown))) < 0 and not lines[0].startswith("-"):
+            break
+    return "\n".join(kept)
 
 
 def highlighted(text: str, matches: Sequence[tuple[int, int]]) -> Markup:

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 from acp_host.render.cards import tool_title
 from acp_host.store import history
-from acp_host.store.append import Tip
+from acp_host.store.activity import Standing
 from acp_host.store.database import Connection
 from acp_host.store.queries.items import item_times
 from acp_host.store.queries.transcript import Ask, TurnInfo, facts
@@ -68,7 +68,7 @@ class _Clock:
                 self._now = end
 
 
-def timeline(conn: Connection, tip: Tip, turn: TurnInfo) -> Timeline:
+def timeline(conn: Connection, tip: Standing, turn: TurnInfo) -> Timeline:
     """A turn that has not ended counts up to the session's last event."""
     length = 0 if turn.adopted else max(0, (turn.ended_at or tip.state.at) - turn.started_at)
     clock, count = _Clock(length), 0
@@ -89,25 +89,25 @@ def timeline(conn: Connection, tip: Tip, turn: TurnInfo) -> Timeline:
     return Timeline(length, totals, bar, rows, count - len(rows))
 
 
-def _work(conn: Connection, tip: Tip, turn: TurnInfo) -> Iterator[Span]:
+def _work(conn: Connection, tip: Standing, turn: TurnInfo) -> Iterator[Span]:
     for item in item_times(conn, tip.key, turn.first_seq, turn.last_seq or tip.state.head):
         if activity := _ACTIVITY_OF.get(item.key[1]):
-            end = item.updated_at if item.finished else tip.state.at
+            end = item.updated_at if item.finished else tip.died_at or tip.state.at
             times = item.at - turn.started_at, end - turn.started_at
             tool_call = item.key if activity == "tool" else None
             yield Span(item.seq, *times, activity, ACTIVITIES[activity], tool_call)
 
 
-def _waits(conn: Connection, tip: Tip, turn: TurnInfo) -> Iterator[Span]:
+def _waits(conn: Connection, tip: Standing, turn: TurnInfo) -> Iterator[Span]:
     head = tip.state.head
     for ask in facts(conn, tip.key, head, turn.first_seq, turn.last_seq or head):
         if isinstance(ask, Ask):
-            end = ask.answer.at if ask.answer else tip.state.at
+            end = ask.answer.at if ask.answer else tip.died_at or tip.state.at
             times = ask.at - turn.started_at, end - turn.started_at
             yield Span(ask.seq, *times, "waiting", f"Asked: {ask.title}")
 
 
-def _titled(conn: Connection, tip: Tip, span: Span) -> Span:
+def _titled(conn: Connection, tip: Standing, span: Span) -> Span:
     if span.tool_call is None:
         return span
     call = history.stored_entity(conn, history.stored_row(conn, tip.key, span.tool_call))

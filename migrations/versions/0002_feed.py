@@ -1,18 +1,17 @@
-"""Packed chunks, the feed, large content stored once, and wrapped agents' own sessions.
+"""Packed chunks, the feed, large content stored once, wrapped agents' own sessions, and usage.
 
-No event is rewritten. It uses none of the store's code, which moves on with later formats.
+No event is rewritten. It uses none of the store's code, which moves on with later formats: it marks
+the sessions as stale, and the store then rebuilds their projections.
 """
 
-from base64 import b64decode, b64encode
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import context, op
 
-from acp_host.codec import dumps_text, loads, storable
+from acp_host.codec import loads
 
 revision = "0002"
 down_revision = "0001"
@@ -30,10 +29,7 @@ def upgrade() -> None:
     start_feed(bind)
     report("looking for the sessions of wrapped agents")
     record_agent_sessions(bind)
-    terminals = "SELECT key, body FROM entities WHERE type = 'terminal' AND key > :after"
-    for number, (place, body) in enumerate(each_row(bind, f"{terminals} ORDER BY key"), 1):
-        report(f"making the output of terminal {number:,} searchable")
-        decode_terminal(bind, place, body)
+    bind.exec_driver_sql("INSERT INTO stale SELECT key FROM sessions")
     report("saving")
 
 
@@ -52,6 +48,23 @@ def change_tables() -> None:
     op.add_column("events", sa.Column("times", sa.Text))
     op.add_column("entities", sa.Column("source", sa.BigInteger))
     op.add_column("entities", sa.Column("source_bytes", sa.BigInteger))
+    op.add_column("entities", sa.Column("audit", sa.Text))
+    op.add_column("permissions", sa.Column("rule", sa.Text))
+    op.add_column("sessions", required("activity", sa.Text, server_default="idle"))
+    op.add_column("sessions", required("inherited", sa.BigInteger, server_default="0"))
+    busy = sa.text("busy")
+    op.create_index(
+        "sessions_busy", "sessions", ["holder"], sqlite_where=busy, postgresql_where=busy
+    )
+    for column in (
+        sa.Column("agent", sa.Text),
+        required("interrupted", sa.Boolean, server_default=sa.false()),
+        sa.Column("cost", sa.Double),
+        *(sa.Column(f"{n}_tokens", sa.BigInteger) for n in ("total", "cached", "cache_write")),
+        *(sa.Column(name, sa.Text) for name in ("model", "models")),
+    ):
+        op.add_column("turns", column)
+    op.create_table("stale", key("session"))
     op.create_table(
         "tail",
         key("lane", sa.Integer),
@@ -115,18 +128,6 @@ def record_agent_sessions(bind: sa.Connection) -> None:
 
 def is_id(text: str) -> bool:
     return 0 < len(text.encode()) <= 512 and "\0" not in text
-
-
-def decode_terminal(bind: sa.Connection, place: int, body: str) -> None:
-    """The output moves to `text` where that loses nothing. The next writer indexes it."""
-    fields, text = loads(body), ""
-    with suppress(KeyError, TypeError, ValueError):
-        text = storable(b64decode(fields["output"]["data"]).decode(errors="replace"))
-    if text and fields["output"] == {"data": b64encode(text.encode()).decode()}:
-        del fields["output"]
-    row = {"key": place, "body": dumps_text(fields), "text": text or None}
-    bind.execute(sa.text("UPDATE entities SET body = :body, text = :text WHERE key = :key"), row)
-    bind.execute(sa.text("INSERT INTO unindexed VALUES (:key, 0, 0)"), row)
 
 
 def each_row(bind: sa.Connection, query: str, **params: Any) -> Iterator[Any]:

@@ -27,6 +27,12 @@ REFERENCING OLD TABLE AS removed FOR EACH STATEMENT EXECUTE FUNCTION refuse_tail
 -- Its rows last for seconds.
 ALTER TABLE tail SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000);
 
+-- The sessions whose work has lost its host. SQL cannot see a host's lock, only its heartbeat.
+CREATE VIEW abandoned AS
+SELECT s.key FROM sessions s LEFT JOIN hosts h ON h.id = s.holder
+WHERE busy AND s.holder IS NOT NULL
+    AND (h.id IS NULL OR greatest(h.beat, s.updated_at) < extract(epoch FROM statement_timestamp()) * 1000 - 15000);
+
 -- Adopted history has 0 for its times, which the views give as NULL.
 CREATE OR REPLACE FUNCTION acp_time(milliseconds bigint) RETURNS timestamp
 LANGUAGE sql IMMUTABLE PARALLEL SAFE
@@ -34,13 +40,15 @@ RETURN timestamp 'epoch' + nullif(milliseconds, 0) * interval '1 millisecond';
 
 CREATE OR REPLACE VIEW acp_sessions AS
 SELECT
-    s.session_id, cwd, title, owner, backend, forked_from, turns, head AS events, busy,
+    s.session_id, cwd, title, owner, backend, forked_from, turns, head AS events,
+    busy AND s.key NOT IN (SELECT key FROM abandoned) AS busy,
     acp_time(created_at) AS created_at,
     acp_time(updated_at) AS updated_at,
     acp_time(archived_at) AS archived_at,
     acp_time(deleted_at) AS deleted_at,
     encode(chain, 'hex') AS chain,
-    a.agent, a.agent_session_id, s.adopted
+    a.agent, a.agent_session_id, s.adopted,
+    CASE WHEN s.key IN (SELECT key FROM abandoned) THEN 'interrupted' ELSE activity END AS state
 FROM sessions s LEFT JOIN agent_sessions a ON a.session_id = s.session_id
     AND a.seq = (SELECT max(seq) FROM agent_sessions WHERE session_id = s.session_id);
 
@@ -51,10 +59,31 @@ SELECT
     acp_time(t.ended_at) AS ended_at,
     nullif(t.ended_at, 0) - t.started_at AS duration_ms,
     t.stop_reason, t.error, t.first_seq, t.last_seq,
-    s.forked_from IS NOT NULL AND t.started_at <= s.created_at AS inherited,
+    t.first_seq <= s.inherited AS inherited,
     encode(t.chain, 'hex') AS chain,
-    t.started_at = 0 AS adopted
+    t.started_at = 0 AS adopted,
+    t.interrupted OR (t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)) AS interrupted
 FROM sessions s JOIN turns t ON t.session = s.key;
+
+CREATE OR REPLACE VIEW acp_usage AS
+SELECT
+    s.session_id, t.turn, s.cwd, t.actor,
+    acp_time(t.started_at) AS started_at,
+    t.input_tokens, t.output_tokens, t.context_used, t.context_size,
+    trim_scale(round(t.cost::numeric, 9)) AS cost, t.currency, t.total_cost,
+    t.cached_tokens, t.cache_write_tokens, t.total_tokens, t.model, t.agent
+FROM sessions s JOIN turns t ON t.session = s.key
+WHERE t.first_seq > s.inherited;
+
+CREATE OR REPLACE VIEW acp_permissions AS
+SELECT
+    s.session_id, p.turn, p.seq, p.title, p.tool_call_id,
+    acp_time(p.asked_at) AS asked_at,
+    coalesce(p.outcome, CASE WHEN s.key IN (SELECT key FROM abandoned) THEN 'cancelled' END) AS outcome,
+    p.option_id, p.decided_by,
+    acp_time(p.decided_at) AS decided_at,
+    p.seq <= s.inherited AS inherited
+FROM sessions s JOIN permissions p ON p.session = s.key;
 
 -- The JSON of each update that is no plain chunk of text.
 CREATE VIEW event_bodies AS
@@ -99,7 +128,8 @@ SELECT
             || ',"content":{"type":"text","text":' || to_json(e.text)::text || '}}'
         WHEN e.ref IS NULL THEN e.body
         ELSE (SELECT payload FROM event_bodies WHERE key = e.key)
-    END AS payload
+    END AS payload,
+    e.key & 4294967295 <= s.inherited AS inherited
 FROM sessions s
 JOIN events e ON s.key = e.key >> 32
     AND e.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
@@ -114,7 +144,8 @@ SELECT
     )),
     f.actor, c.text,
     '{"sessionUpdate":"' || f.kind || '","messageId":' || to_json(f.message_id)::text
-    || ',"content":{"type":"text","text":' || to_json(c.text)::text || '}}'
+    || ',"content":{"type":"text","text":' || to_json(c.text)::text || '}}',
+    e.key & 4294967295 <= s.inherited
 FROM sessions s
 CROSS JOIN LATERAL (
     SELECT key, at, ref, text, chunks, convert_to(times, 'UTF8') AS times FROM events
@@ -130,27 +161,34 @@ SELECT
     s.session_id, (t.key & 4294967295) - t.chunks + c.place, f.turn, f.kind, f.message_id,
     acp_time(f.at + t.at), f.actor, c.text,
     '{"sessionUpdate":"' || f.kind || '","messageId":' || to_json(f.message_id)::text
-    || ',"content":{"type":"text","text":' || to_json(c.text)::text || '}}'
+    || ',"content":{"type":"text","text":' || to_json(c.text)::text || '}}',
+    t.key & 4294967295 <= s.inherited
 FROM tail t
 JOIN sessions s ON s.key = t.key >> 32
 JOIN events f ON f.key = (t.key >> 32 << 32) + t.ref
 CROSS JOIN LATERAL json_array_elements_text(t.text::json) WITH ORDINALITY AS c (text, place);
 
--- The last three columns are the entity's own fields, or else those of its source.
+-- `content`, `input` and `output` are the entity's own fields, or else those of its source.
 CREATE OR REPLACE VIEW entity_details AS
 SELECT
     session_id, key, child, type, id, turn, at, updated_at, open, status, text, last_key, end_key,
     fields,
     coalesce(fields -> 'content', source -> 'content') AS content,
     coalesce(fields -> 'rawInput', source -> 'rawInput') AS input,
-    coalesce(fields -> 'rawOutput', source -> 'rawOutput') AS output
+    coalesce(fields -> 'rawOutput', source -> 'rawOutput') AS output,
+    audit, inherited,
+    coalesce((stored.audit ->> 'status'), CASE
+        WHEN status IN ('pending', 'in_progress') AND key >> 32 IN (SELECT key FROM abandoned)
+        THEN 'interrupted' ELSE status END) AS outcome,
+    coalesce(nullif(child, ''), fields #>> '{_meta,claudeCode,parentToolUseId}') AS subagent
 FROM (
     SELECT
         s.session_id, n.key, n.child, n.type, n.id, n.turn,
         nullif(n.at, 0) AS at, nullif(n.updated_at, 0) AS updated_at, n.open, n.status,
         n.text, (s.key << 32) + n.last_seq AS last_key, (s.key << 32) + 4294967295 AS end_key,
         acp_json(n.body) AS fields,
-        (SELECT acp_json(payload) FROM event_bodies WHERE key = (s.key << 32) + n.source) AS source
+        (SELECT acp_json(payload) FROM event_bodies WHERE key = (s.key << 32) + n.source) AS source,
+        acp_json(n.audit) AS audit, n.key & 4294967295 <= s.inherited AS inherited
     FROM sessions s
     JOIN entities n ON s.key = n.session
         AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
@@ -182,7 +220,7 @@ SELECT
         ) later
     ), '') ELSE '' END AS text,
     acp_time(m.at) AS at,
-    nullif(m.child, '') AS subagent
+    m.subagent, m.inherited
 FROM entity_details m
 WHERE m.type IN ('user_message', 'agent_message', 'agent_thought');
 
@@ -192,17 +230,23 @@ SELECT
     c.fields ->> 'title' AS title,
     c.fields ->> 'name' AS name,
     coalesce(c.fields ->> 'kind', 'other') AS kind,
-    c.status,
+    c.outcome AS status,
     c.input ->> 'command' AS command,
     nullif(c.input::text, 'null') AS raw_input,
     nullif(c.output::text, 'null') AS raw_output,
     acp_time(c.at) AS started_at,
-    acp_time(c.updated_at) AS updated_at,
-    c.updated_at - c.at AS duration_ms,
-    nullif(c.child, '') AS subagent,
+    acp_time(coalesce((c.audit ->> 'ended_at')::bigint, c.updated_at)) AS updated_at,
+    coalesce((c.audit ->> 'ended_at')::bigint, c.updated_at) - c.at AS duration_ms,
+    c.subagent,
     t.text AS terminal_output,
     substring(acp_json(t.body) #>> '{exitStatus,exitCode}' FROM '^-?[0-9]{1,18}$')::bigint
-        AS exit_code
+        AS exit_code,
+    CASE WHEN (c.audit ->> 'permission') = 'waiting' AND c.outcome = 'interrupted'
+        THEN 'cancelled' ELSE (c.audit ->> 'permission') END AS permission,
+    (c.audit ->> 'by') AS decided_by,
+    acp_time((c.audit ->> 'at')::bigint) AS decided_at,
+    (c.audit ->> 'mode') AS mode,
+    c.inherited
 FROM entity_details c
 LEFT JOIN LATERAL (
     SELECT text, body FROM entities
@@ -218,9 +262,9 @@ CREATE OR REPLACE VIEW acp_files AS
 SELECT
     t.session_id, t.turn, t.id AS tool_call_id, file.path,
     coalesce(file.operation, t.fields ->> 'kind', 'other') AS operation,
-    file.old_path, t.status,
+    file.old_path, t.outcome AS status,
     acp_time(t.at) AS at,
-    nullif(t.child, '') AS subagent
+    t.subagent, t.inherited
 FROM entity_details t, LATERAL (
     -- Each file in the call's diffs, and each of its locations that no diff names.
     WITH items (item) AS (

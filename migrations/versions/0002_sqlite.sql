@@ -16,18 +16,26 @@ BEGIN
     SELECT RAISE(ABORT, 'events are append-only');
 END;
 
+-- The sessions whose work has lost its host. SQL cannot see a host's lock, only its heartbeat.
+CREATE VIEW abandoned AS
+SELECT s.key FROM sessions s LEFT JOIN hosts h ON h.id = s.holder
+WHERE busy AND s.holder IS NOT NULL
+    AND (h.id IS NULL OR max(h.beat, s.updated_at) < strftime('%s', 'now') * 1000 - 15000);
+
 -- Adopted history has 0 for its times, which the views give as NULL.
 DROP VIEW acp_sessions;
 
 CREATE VIEW acp_sessions AS
 SELECT
-    s.session_id, cwd, title, owner, backend, forked_from, turns, head AS events, busy,
+    s.session_id, cwd, title, owner, backend, forked_from, turns, head AS events,
+    busy AND s.key NOT IN (SELECT key FROM abandoned) AS busy,
     strftime('%Y-%m-%d %H:%M:%f', created_at / 1000.0, 'unixepoch') AS created_at,
     strftime('%Y-%m-%d %H:%M:%f', updated_at / 1000.0, 'unixepoch') AS updated_at,
     strftime('%Y-%m-%d %H:%M:%f', archived_at / 1000.0, 'unixepoch') AS archived_at,
     strftime('%Y-%m-%d %H:%M:%f', deleted_at / 1000.0, 'unixepoch') AS deleted_at,
     lower(hex(chain)) AS chain,
-    a.agent, a.agent_session_id, s.adopted
+    a.agent, a.agent_session_id, s.adopted,
+    CASE WHEN s.key IN (SELECT key FROM abandoned) THEN 'interrupted' ELSE activity END AS state
 FROM sessions s LEFT JOIN agent_sessions a ON a.session_id = s.session_id
     AND a.seq = (SELECT max(seq) FROM agent_sessions WHERE session_id = s.session_id);
 
@@ -40,9 +48,10 @@ SELECT
     strftime('%Y-%m-%d %H:%M:%f', nullif(t.ended_at, 0) / 1000.0, 'unixepoch') AS ended_at,
     nullif(t.ended_at, 0) - t.started_at AS duration_ms,
     t.stop_reason, t.error, t.first_seq, t.last_seq,
-    s.forked_from IS NOT NULL AND t.started_at <= s.created_at AS inherited,
+    t.first_seq <= s.inherited AS inherited,
     nullif(lower(hex(t.chain)), '') AS chain,
-    t.started_at = 0 AS adopted
+    t.started_at = 0 AS adopted,
+    t.interrupted OR (t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)) AS interrupted
 FROM sessions s JOIN turns t ON t.session = s.key;
 
 DROP VIEW acp_usage;
@@ -52,16 +61,22 @@ SELECT
     s.session_id, t.turn, s.cwd, t.actor,
     strftime('%Y-%m-%d %H:%M:%f', nullif(t.started_at, 0) / 1000.0, 'unixepoch') AS started_at,
     t.input_tokens, t.output_tokens, t.context_used, t.context_size,
-    -- Agents report a running total, which starts again if it falls or changes currency.
-    CASE WHEN t.total_cost IS NOT NULL THEN round(t.total_cost - coalesce((
-        SELECT CASE WHEN p.total_cost <= t.total_cost AND p.currency IS t.currency
-            THEN p.total_cost END
-        FROM turns p WHERE p.session = t.session AND p.turn < t.turn AND p.total_cost IS NOT NULL
-        ORDER BY p.turn DESC LIMIT 1
-    ), 0), 9) END AS cost,
-    t.currency, t.total_cost
+    t.cost, t.currency, t.total_cost,
+    t.cached_tokens, t.cache_write_tokens, t.total_tokens, t.model, t.agent
 FROM sessions s JOIN turns t ON t.session = s.key
-WHERE s.forked_from IS NULL OR t.started_at > s.created_at;
+WHERE t.first_seq > s.inherited;
+
+DROP VIEW acp_permissions;
+
+CREATE VIEW acp_permissions AS
+SELECT
+    s.session_id, p.turn, p.seq, p.title, p.tool_call_id,
+    strftime('%Y-%m-%d %H:%M:%f', p.asked_at / 1000.0, 'unixepoch') AS asked_at,
+    coalesce(p.outcome, CASE WHEN s.key IN (SELECT key FROM abandoned) THEN 'cancelled' END) AS outcome,
+    p.option_id, p.decided_by,
+    strftime('%Y-%m-%d %H:%M:%f', p.decided_at / 1000.0, 'unixepoch') AS decided_at,
+    p.seq <= s.inherited AS inherited
+FROM sessions s JOIN permissions p ON p.session = s.key;
 
 -- The JSON of each update that is no plain chunk of text.
 CREATE VIEW event_bodies AS
@@ -109,7 +124,8 @@ SELECT
             '{"sessionUpdate":"' || e.kind || '","messageId":' || json_quote(e.message_id)
             || ',"content":{"type":"text","text":' || json_quote(e.text) || '}}'
         ELSE (SELECT payload FROM event_bodies WHERE key = e.key)
-    END AS payload
+    END AS payload,
+    e.key & 4294967295 <= s.inherited AS inherited
 FROM sessions s
 JOIN events e ON s.key = e.key >> 32 AND e.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
 WHERE e.body IS NOT NULL OR e.ref IS NULL
@@ -123,7 +139,8 @@ SELECT
     ), 0) / 1000.0, 'unixepoch'),
     f.actor, c.value,
     '{"sessionUpdate":"' || f.kind || '","messageId":' || json_quote(f.message_id)
-    || ',"content":{"type":"text","text":' || json_quote(c.value) || '}}'
+    || ',"content":{"type":"text","text":' || json_quote(c.value) || '}}',
+    e.key & 4294967295 <= s.inherited
 FROM sessions s
 JOIN events e ON e.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
 JOIN events f ON f.key = (s.key << 32) + e.ref AND s.key = f.key >> 32
@@ -134,7 +151,8 @@ SELECT
     s.session_id, (t.key & 4294967295) - t.chunks + 1 + c.key, f.turn, f.kind, f.message_id,
     strftime('%Y-%m-%d %H:%M:%f', nullif(f.at + t.at, 0) / 1000.0, 'unixepoch'), f.actor, c.value,
     '{"sessionUpdate":"' || f.kind || '","messageId":' || json_quote(f.message_id)
-    || ',"content":{"type":"text","text":' || json_quote(c.value) || '}}'
+    || ',"content":{"type":"text","text":' || json_quote(c.value) || '}}',
+    t.key & 4294967295 <= s.inherited
 FROM tail t -- first, because it is short and has no index by session
 CROSS JOIN sessions s ON s.key = t.key >> 32
 CROSS JOIN events f ON f.key = (s.key << 32) + t.ref
@@ -148,7 +166,11 @@ SELECT
     *,
     CASE WHEN json_type(fields, '$.content') IS NULL THEN source ELSE fields END AS with_content,
     CASE WHEN json_type(fields, '$.rawInput') IS NULL THEN source ELSE fields END AS with_input,
-    CASE WHEN json_type(fields, '$.rawOutput') IS NULL THEN source ELSE fields END AS with_output
+    CASE WHEN json_type(fields, '$.rawOutput') IS NULL THEN source ELSE fields END AS with_output,
+    coalesce(json_extract(stored.audit, '$.status'), CASE
+        WHEN status IN ('pending', 'in_progress') AND key >> 32 IN (SELECT key FROM abandoned)
+        THEN 'interrupted' ELSE status END) AS outcome,
+    coalesce(nullif(child, ''), json_extract(fields, '$._meta.claudeCode.parentToolUseId')) AS subagent
 FROM (
     SELECT
         s.session_id, n.key, n.child, n.type, n.id, n.turn,
@@ -158,11 +180,12 @@ FROM (
         (
             SELECT replace(replace(replace(payload, '\\', char(1)), '\u0000', '\ufffd'), char(1), '\\')
             FROM event_bodies WHERE key = (s.key << 32) + n.source
-        ) AS source
+        ) AS source,
+        n.audit, n.key & 4294967295 <= s.inherited AS inherited
     FROM sessions s
     JOIN entities n
         ON s.key = n.session AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
-);
+) stored;
 
 DROP VIEW acp_messages;
 
@@ -195,7 +218,7 @@ SELECT
         )
     ), '') ELSE '' END AS text,
     strftime('%Y-%m-%d %H:%M:%f', m.at / 1000.0, 'unixepoch') AS at,
-    nullif(m.child, '') AS subagent
+    m.subagent, m.inherited
 FROM entity_details m
 WHERE m.type IN ('user_message', 'agent_message', 'agent_thought');
 
@@ -207,16 +230,22 @@ SELECT
     json_extract(c.fields, '$.title') AS title,
     json_extract(c.fields, '$.name') AS name,
     coalesce(json_extract(c.fields, '$.kind'), 'other') AS kind,
-    c.status,
+    c.outcome AS status,
     json_extract(c.with_input, '$.rawInput.command') AS command,
     nullif(substr(input, 2, length(input) - 7), 'null') AS raw_input,
     nullif(substr(output, 2, length(output) - 7), 'null') AS raw_output,
     strftime('%Y-%m-%d %H:%M:%f', c.at / 1000.0, 'unixepoch') AS started_at,
-    strftime('%Y-%m-%d %H:%M:%f', c.updated_at / 1000.0, 'unixepoch') AS updated_at,
-    c.updated_at - c.at AS duration_ms,
-    nullif(c.child, '') AS subagent,
+    strftime('%Y-%m-%d %H:%M:%f', coalesce(json_extract(c.audit, '$.ended_at'), c.updated_at) / 1000.0, 'unixepoch') AS updated_at,
+    coalesce(json_extract(c.audit, '$.ended_at'), c.updated_at) - c.at AS duration_ms,
+    c.subagent,
     t.text AS terminal_output,
-    json_extract(t.body, '$.exitStatus.exitCode') AS exit_code
+    json_extract(t.body, '$.exitStatus.exitCode') AS exit_code,
+    CASE WHEN json_extract(c.audit, '$.permission') = 'waiting' AND c.outcome = 'interrupted'
+        THEN 'cancelled' ELSE json_extract(c.audit, '$.permission') END AS permission,
+    json_extract(c.audit, '$.by') AS decided_by,
+    strftime('%Y-%m-%d %H:%M:%f', json_extract(c.audit, '$.at') / 1000.0, 'unixepoch') AS decided_at,
+    json_extract(c.audit, '$.mode') AS mode,
+    c.inherited
 FROM (
     -- With two paths, json_extract keeps a value as JSON: [value,null].
     SELECT
@@ -241,9 +270,9 @@ SELECT
         json_extract(file.value, '$.operation'), json_extract(t.fields, '$.kind'), 'other'
     ) AS operation,
     json_extract(file.value, '$.oldPath') AS old_path,
-    t.status,
+    t.outcome AS status,
     strftime('%Y-%m-%d %H:%M:%f', t.at / 1000.0, 'unixepoch') AS at,
-    nullif(t.child, '') AS subagent
+    t.subagent, t.inherited
 FROM entity_details t, json_each((
     -- Each file in the call's diffs, and each of its locations that no diff names.
     WITH items (item) AS (

@@ -80,7 +80,7 @@ DAMAGE = [
     "DELETE FROM turns WHERE turn = 2",
     "INSERT INTO permissions (session, ask_id, seq, turn, asked_at) VALUES (1, 'a', 9, 2, 0)",
     "UPDATE sessions SET owner = 'bob'",
-    "UPDATE states SET body = '{}'",
+    "UPDATE states SET body = replace(body, 'shop', 'shed')",
 ]
 
 

@@ -208,7 +208,9 @@ class Targets:
                 query = f"SELECT * FROM {home}acp_{view} WHERE session_id = '{session}'"
                 execute(conn, query).fetchall()
             search(database, conn, "hi", limit=2)
-            "".join([*markdown.render(conn, session), *export.render(conn, session)]).encode()
+            "".join(
+                [*markdown.render(database, conn, session), *export.render(database, conn, session)]
+            ).encode()
             visit = pages.Visit(database, conn, Caller("ada", role="admin"), {"id": session})
             pages.session(visit).encode()
             list_page(conn, limit=1)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.audit.readers import statuses
 from tests.real_agents.model import TITLE
 from tests.real_agents.sandbox import NAMES
 from tests.support import logs
@@ -99,4 +100,11 @@ def test_an_editor_sees_the_same_and_the_log_has_what_happened(editor, sandbox, 
         hits = json.loads(sandbox.cli("search", "first second okapi", "--json"))
         assert "terminal" in [hit["type"] for hit in hits]
         assert "exit 3" in sandbox.cli("show", session)
+    assert statuses(str(db), session)[-1] == "failed"
+    decided = "SELECT permission FROM acp_tool_calls WHERE turn = 2 AND decided_by IS NOT NULL"
+    assert sql(db, decided) == [("reject_once",)]
+    # The model gave each of the first turn's four requests 20 tokens in and 7 out.
+    (row,) = json.loads(sandbox.cli("usage", "--by", "agent", "--turn", "1", "--json"))["rows"]
+    assert (row["agent"], row["input_tokens"], row["output_tokens"]) == (NAMES[agent], 80, 28)
+    assert bool(row["cost"]) != bool(row["estimated_cost"])
     assert logs.problems(db) == []

@@ -85,6 +85,14 @@ class Steps:
             output = {"type": "content", "content": {"type": "text", "text": f"{title} done"}}
             await call.update(content=[output])
 
+    async def guarded(self, title):
+        """A tool call that asks, and whose block ends in the ordinary way whatever the answer."""
+        async with self.turn.tool_call(title, kind="edit") as call:
+            await self.turn.approve(f"{title}?", tool_call=call)
+
+    async def usage(self, report):
+        self.turn.usage = report
+
     async def approve(self, title):
         await self._report(await self.turn.approve(title))
 

@@ -148,9 +148,11 @@ def test_a_cancel_is_recorded_once_and_only_if_it_stops_something():
 def test_the_end_of_a_turn_spares_what_outlives_it(ending, status):
     state = add(insert(State(), "a"), asked("of the turn"), asked("lasting"))
     add(state, *turns.report(state, True, background=IN_BACKGROUND))
-    statuses = Statuses(
-        {call("done"): "completed", call("t"): "pending", call("server"): "pending"}
-    )
+    statuses = Statuses()
+    statuses.note(call("left by an earlier turn"), {})
+    statuses.end_turn()
+    for name, reported in {"done": "completed", "t": "pending", "server": "pending"}.items():
+        statuses.note(call(name), {"status": reported})
     drafts = turns.end(state, statuses, ending, {"lasting"})
     ended = [draft.update for draft in drafts if "toolCallId" in draft.update]
     assert ended == ([tool("t", status=status)] if status else [])
@@ -181,7 +183,7 @@ def test_a_question_is_given_up_once_every_client_has_passed(passed, closed):
 def test_a_writer_knows_the_status_that_the_fold_gives_and_ends_a_call_once(given_statuses):
     statuses, entity = Statuses(), Entity(*call("t"))
     for status in given_statuses:
-        statuses.admit(entity.key, update := tool("t", status=status))
+        update = statuses.admit(entity.key, tool("t", status=status), announced=False)
         statuses.note(entity.key, update)
         entity.absorb(update)
         assert statuses[entity.key] == entity.status

@@ -37,7 +37,7 @@ def test_nothing_is_shown_without_a_valid_token(site):
     for address in ["", "?q=refunds", "live-list", *ADDRESSES, "?token=admin"]:
         for token in (None, "wrong"):
             page = site.get(address, token, 401)
-            assert "token" in page.values("name", "input")
+            assert ("token" in page.values("name", "input")) == (token is None)  # or it is no use
             assert "rounding" not in page.source
 
 

@@ -31,7 +31,7 @@ HARMLESS_TAGS = {
 
 def exported(module, db, session_id):
     with open_database(db) as database, database.read() as conn:
-        return "".join(module.render(conn, session_id))
+        return "".join(module.render(database, conn, session_id))
 
 
 def test_markdown_tells_the_whole_session(db):
@@ -42,7 +42,9 @@ def test_markdown_tells_the_whole_session(db):
         "- [x] Find where a refund is split\n- [ ] Keep the remainder (in progress)\n",
         "\n+    share, left = divmod(cents, parts)\n",
         "- command: `pytest tests/billing`\n",
-        "### Permission: Connect to production?\n\n**Rejected once** by on-call after 41.0 s\n",
+        "### Permission: Connect to production?\n\nAsked at 2026-09-21 14:15:23 UTC. "
+        "**Rejected once** by on-call at 2026-09-21 14:16:04 UTC after 41.0 s\n",
+        "- Cost: 0.1348 USD\n",
         "> See [the refund policy](https://example.com/refunds).\n",
         "**Finished** after 49.0 s · 21,905 tokens in",
     ):
@@ -109,7 +111,7 @@ def test_html_has_everything_and_links_only_to_itself(db):
 @pytest.mark.parametrize("module", [markdown, export])
 def test_an_unknown_session_fails_before_any_output(module, sqlite_db):
     with open_database(sqlite_db) as database, database.read() as conn:
-        pieces = module.render(conn, "missing")
+        pieces = module.render(database, conn, "missing")
         with pytest.raises(UnknownSessionError):
             next(pieces)
 
@@ -121,7 +123,7 @@ def test_memory_does_not_grow_with_the_session(module, sqlite_db):
         log = long(f"s{turns}", turns, 40).save(sqlite_db)
         with open_database(sqlite_db) as database, database.read() as conn:
             tracemalloc.start()
-            for _ in module.render(conn, log.id):
+            for _ in module.render(database, conn, log.id):
                 pass
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()

@@ -39,8 +39,8 @@ def test_a_transcript_says_what_was_done_and_who_allowed_it(site, db):
         "Modify/srv/shop/billing/refunds.py",
         "3+ return [share + (i < left) for i in range(parts)]",
         "48 passed in 7.94s",
-        "Run pytest tests/billing? Allowed once by payments-dev 6.4 s",
-        "Connect to production? Rejected once by on-call 41.0 s",
+        "Run pytest tests/billing? Allowed once by payments-dev at 14:13:33 6.4 s",
+        "Connect to production? Rejected once by on-call at 14:16:04 41.0 s",
         "psql prod -f short.sql",
     ):
         assert phrase in page.text
@@ -146,10 +146,12 @@ def test_text_that_markdown_would_drop_is_still_there(site, db):
     log.say(">" * 100 + " deeply quoted")
     log.say("| a |\n|---|\n| b | surplus |")
     log.say("```sh aside\nls\n```")
+    log.say("It is 2*3*4, in __init__.py")
+    log.say("Plain words, on\ntwo lines.")
     log.save(db)
     page = site.get("session?id=s")
-    assert all(words in page.text for words in ("deeply quoted", "surplus", "aside"))
-    assert page.values("class", "details") == ["source"] * 2  # and for no ordinary message
+    assert all(words in page.text for words in ("deeply quoted", "surplus", "aside", "2*3*4"))
+    assert page.text.count("Plain words") == 1
 
 
 def test_the_list_pages_filters_and_searches(site, db):

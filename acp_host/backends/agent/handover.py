@@ -72,7 +72,7 @@ def _describe(entity: Entity) -> str:
 
 def _part(part: Part) -> str:
     match part.form:
-        case "prose":
+        case "prose" | "typed":
             return part.text
         case "media":
             return f"[{part.label}]"

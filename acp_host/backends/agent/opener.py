@@ -227,6 +227,7 @@ class Opener:
             if relay.replay:
                 relay.end_replay()
 
+        self._session.note_reopening(fresh=not params)
         relay.replay = Replay() if params else None  # a fork may replay what the log has
         with instance.creating():
             await self._set_up(relay, method, params, created)
@@ -237,6 +238,7 @@ class Opener:
         method = "session/load" if agent.version == 1 and agent.can("load") else "session/resume"
         if agent.version > 1:
             params["replayFrom"] = {"type": "start"}
+        self._session.note_reopening()
         relay.route(note.id)
         relay.replay = replay = Replay()
         try:

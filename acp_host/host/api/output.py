@@ -8,7 +8,7 @@ from typing import Any, Final, NoReturn
 from acp_host.codec import Json, dumps_within, loads
 from acp_host.conversation import asks, facts
 from acp_host.conversation.events import chunk_text, host_message, objects, text_block
-from acp_host.conversation.fold import Entity, checked_id
+from acp_host.conversation.fold import REFUSALS, Entity, checked_id, is_id
 from acp_host.host.api.owner import Owner
 from acp_host.host.api.validation import check_permission_options, must_await
 from acp_host.protocol import from_v1
@@ -50,6 +50,7 @@ class Output:
         self._owner = owner
         self._journal = owner.journal
         self._ended = False
+        self._unapproved: set[str] = set()  # the calls whose last question was not allowed
 
     @property
     def cwd(self) -> str:
@@ -92,7 +93,9 @@ class Output:
             pause = journal.add_text(update["sessionUpdate"], text, update.get("messageId"))
         else:
             child = child and checked_id(child, "subagent's session ID")
-            update = self._admit(checked(update, journal.state.config_options), child)
+            update = from_v1.as_json(update)
+            announced = update.get("sessionUpdate") == "tool_call"
+            update = self._admit(checked(update, journal.state.config_options), child, announced)
             pause = update is not None and journal.add(update, child=child)
         if pause:
             await journal.pace()
@@ -112,18 +115,22 @@ class Output:
     async def tool_call(
         self, title: str, *, kind: str = "other", status: str = "in_progress", **fields: Any
     ) -> AsyncIterator[ToolCall]:
-        """Report a tool call. The block starts once that is on disk; its end completes the call."""
+        """Report a tool call. The block starts once that is on disk; its end completes the call.
+
+        It fails instead if the block raises, or asked about it and was not allowed.
+        """
         call = ToolCall(self, new_id("call"))
         await call.update(title=title, kind=kind, status=status, **fields)
         await self.flush()
         outcome = "failed"
         try:
             yield call
-            outcome = "completed"
+            outcome = "failed" if call.id in self._unapproved else "completed"
         except asyncio.CancelledError:
             outcome = ""  # the end of the turn says why
             raise
         finally:
+            self._unapproved.discard(call.id)
             if outcome and not self._ended and not self._journal.failure:
                 ending = self._journal.statuses.endings([("", "tool_call", call.id)], outcome)
                 self._journal.add_all(ending)
@@ -134,7 +141,7 @@ class Output:
         title: str,
         *,
         description: str | None = None,
-        tool_call: ToolCall | Json | None = None,
+        tool_call: ToolCall | Json | str | None = None,
     ) -> bool:
         """Ask the attached clients for a yes or no. No answer is no."""
         choice = await self.request_permission(
@@ -149,7 +156,7 @@ class Output:
         options: Sequence[Json],
         *,
         description: str | None = None,
-        tool_call: ToolCall | Json | None = None,
+        tool_call: ToolCall | Json | str | None = None,
     ) -> str | None:
         """Offer options (`optionId`, `name`, `kind`), and return the chosen one's ID, if any."""
         params: Json = {"title": title, "options": list(options)}
@@ -157,7 +164,8 @@ class Output:
         if description:
             params["description"] = description
         if tool_call is not None:
-            call = {"toolCallId": tool_call.id} if isinstance(tool_call, ToolCall) else tool_call
+            named = tool_call.id if isinstance(tool_call, ToolCall) else tool_call
+            call = {"toolCallId": named} if isinstance(named, str) else named
             params["subject"] = {"type": "tool_call", "toolCall": from_v1.tool_call(call)}
         option = asks.chosen_option(params, await self.ask(asks.PERMISSION, params))
         return option["optionId"] if option else None
@@ -177,12 +185,21 @@ class Output:
         session_id = self._owner.session_id
         if not self._owner.is_announced:
             return asks.no_answer(method)  # its only client does not know of the session yet
-        # Clients apply the subject as a patch, so the log and the other clients get it too.
-        if (call := asks.subject_tool_call(params)) and len(call) > 1:
-            child = params.get("sessionId", session_id)
-            update = {**call, "sessionUpdate": "tool_call_update"}
-            await self.emit(update, child="" if child == session_id else child)
-        return await self._owner.ask(method, params, self._outlives_turn)
+        child = "" if params.get("sessionId", session_id) == session_id else params["sessionId"]
+        if call := asks.subject_tool_call(params):
+            # Clients apply the subject as a patch, so the log and the other clients get it too.
+            if len(call) > 1:
+                await self.emit({**call, "sessionUpdate": "tool_call_update"}, child=child)
+            params = params | {
+                "subject": params["subject"] | {"toolCall": self._named(call, child)}
+            }
+        result = await self._owner.ask(method, params, self._outlives_turn)
+        if method == asks.PERMISSION and (key := asks.call_asked_about(params)):
+            outcome, refused = asks.outcome_of(params, result), self._journal.statuses.refused
+            (refused.add if outcome in REFUSALS else refused.discard)(key)
+            is_allowed = outcome not in (*REFUSALS, "cancelled")
+            (self._unapproved.discard if is_allowed else self._unapproved.add)(key[2])
+        return result
 
     def offers(self, method: str) -> bool:
         """Whether an attached client serves an `fs/*` or `terminal/*` method."""
@@ -239,16 +256,23 @@ class Output:
         await asyncio.sleep(0)  # a backend that retries for ever must not freeze the host
         raise EndedError(f"This {type(self).__name__.lower()} is over")
 
-    def _admit(self, update: Json, child: str) -> Json | None:
+    def _admit(self, update: Json, child: str, announced: bool) -> Json | None:
         """Take out of a backend's update whatever is not the backend's to say."""
         match update["sessionUpdate"]:
             case "state_update" if not child:
                 if isinstance(update.get("background"), list):
-                    self._owner.set_background(objects(update["background"]))
+                    self._owner.set_background([*map(self._named, objects(update["background"]))])
                 return None
             case "session_info_update" if not child and self._journal.state.titled_by_user:
                 update.pop("title", None)
                 return update if len(update) > 1 else None
-            case "tool_call_update":
-                self._journal.statuses.admit((child, "tool_call", update["toolCallId"]), update)
+            case "tool_call_update" | "tool_call_content_chunk":
+                key = child, "tool_call", update["toolCallId"]
+                return self._journal.statuses.admit(key, update, announced)
         return update
+
+    def _named(self, item: Json, child: str = "") -> Json:
+        """Something that refers to a tool call, by the ID that the log has for it."""
+        if not is_id(given := item.get("toolCallId")):
+            return item
+        return item | {"toolCallId": self._journal.statuses.logged((child, "tool_call", given))[2]}

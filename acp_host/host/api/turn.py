@@ -5,12 +5,15 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
 
 from acp_host.codec import Json, dumps_within, loads
+from acp_host.conversation import facts
 from acp_host.conversation.events import text_of
 from acp_host.conversation.fold import Entity
+from acp_host.conversation.usage import MODEL_META
 from acp_host.host.api.output import Output
 from acp_host.host.api.owner import Origin, Owner
 from acp_host.host.api.peer import Peer
 from acp_host.protocol.capabilities import Client
+from acp_host.protocol.to_v1 import omit
 from acp_host.store import history
 
 Reply = Callable[["Turn"], Awaitable[str | None]]
@@ -76,6 +79,11 @@ class Session(Output):
         if not self._ended:
             self._owner.start_turn(work)
 
+    def note_reopening(self, fresh: bool = False) -> None:
+        """For the host: the backend's running totals may begin anew, or if `fresh` they do."""
+        if self._journal.state.meter and not self._ended:
+            self._journal.add(facts.reopened(fresh=fresh))
+
     def result(self) -> Json:
         """For the host: what the backend adds to the response that announces the session."""
         return {"_meta": self.result_meta} if self.result_meta else {}
@@ -138,7 +146,10 @@ class Turn(Output):
 
     def outcome(self) -> Json:
         """For the host: what the backend adds to the report of the turn's end."""
-        given = {"usage": self.usage, "_meta": self.result_meta}
+        usage = self.usage
+        if isinstance(usage, dict) and "model" in usage:  # the protocol has no such field
+            usage = omit(usage, "model") | {"_meta": {MODEL_META: usage["model"]}}
+        given = {"usage": usage, "_meta": self.result_meta}
         try:
             given = self.result_extra | {name: value for name, value in given.items() if value}
             outcome: Json = loads(dumps_within(given))

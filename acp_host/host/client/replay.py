@@ -47,7 +47,7 @@ async def _send_entities(client: Recipient, until: int, route: str | None) -> No
     hosted, dialect, outbox = client.session, client.dialect, client.outbox
 
     def next_page(conn: Connection, after: int) -> tuple[list[Entity], list[Entity]]:
-        page = history.page(conn, hosted.key, after, until)
+        page = history.page(conn, hosted.key, after, until, errors=dialect.version == 1)
         # v1 shows a terminal inside its tool call, which may have come first.
         calls = page if dialect.version == 1 else []
         keys = [(call.child, "terminal", id_) for call in calls for id_ in shown_terminals(call)]

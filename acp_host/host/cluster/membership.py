@@ -14,7 +14,7 @@ from cachetools import FIFOCache
 
 from acp_host._version import __version__
 from acp_host.codec import Json
-from acp_host.conversation.fold import Entity
+from acp_host.conversation.fold import Key
 from acp_host.host.cluster.liveness import Heartbeat
 from acp_host.store import coordination, history
 from acp_host.store.append import Tip
@@ -70,13 +70,13 @@ class Cluster:
 
     async def claim(
         self, session_id: str, key: int, earlier: Observation | None
-    ) -> tuple[Tip | None, list[Entity]]:
+    ) -> tuple[Tip | None, list[Key]]:
         """Take a session if it is free. Also returns what an earlier owner left unfinished.
 
         `earlier` is the observation by which its holder seemed dead, if there is one.
         """
 
-        def claim(conn: Connection) -> tuple[Tip | None, list[Entity]]:
+        def claim(conn: Connection) -> tuple[Tip | None, list[Key]]:
             dead = []
             # The holder may have stirred while this waited for its turn to write.
             now = earlier and self._survey([key], conn).get(key)
@@ -85,7 +85,7 @@ class Cluster:
                 dead = [now.holder]
                 self._silent[now.holder] = now.beat
             tip = coordination.claim(self._database, conn, session_id, self.host_id, dead)
-            return tip, history.unfinished(conn, tip.key) if tip and tip.state.busy else []
+            return tip, history.running(conn, tip.key) if tip and tip.state.busy else []
 
         await self.join()
         return await self._store.writing(claim)

@@ -1,12 +1,11 @@
 """What the owner of a session does for its backend: the `Owner` behind a `Turn` or a `Session`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from acp_host.codec import Json
 from acp_host.conversation import facts, turns
-from acp_host.conversation.fold import Key
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.turn import Reply, Turn
 from acp_host.host.session import belonging
@@ -74,9 +73,9 @@ class BackendServices:
     def set_background(self, items: list[Json]) -> None:
         self.journal.add_all(turns.report(self.journal.state, bool(self.turn), background=items))
 
-    def end_background(self, others: Iterable[Key] = ()) -> None:
+    def end_background(self) -> None:
         journal, running = self.journal, bool(self.turn)
-        journal.add_all(turns.background_end(journal.state, journal.statuses, running, others))
+        journal.add_all(turns.background_end(journal.state, journal.statuses, running))
 
     def start_turn(self, work: Reply) -> None:
         self._queue(work)

@@ -12,8 +12,8 @@ from acp_host.host.session.hosted import HostedSession
 from acp_host.host.session.shared import Subscriber
 from acp_host.store.append import Tip
 from acp_host.store.errors import ConflictError, StoreError
+from acp_host.store.journal import created
 from acp_host.store.maintenance import purge
-from acp_host.store.store import created
 
 
 async def create(

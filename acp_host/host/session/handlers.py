@@ -127,7 +127,11 @@ async def _configure(
         session = None if is_foreign else await runner.backend_session(origin)
         if session and backend.relays:
             params = {**command.extra, "configId": config_id, "value": value}
-            result = await backend.call(session, "session/set_config_option", params)
+            runner.journal.chooser = actor
+            try:
+                result = await backend.call(session, "session/set_config_option", params)
+            finally:
+                runner.journal.chooser = None
             await runner.ready()
             options = result.pop("configOptions")
         else:

@@ -148,14 +148,15 @@ class HostedSession(SharedSession):
             if self.runner:
                 return self.runner
             self.refuse_if_stopping()
-            tip, leftovers = await self.cluster.claim(self.id, self.key, self.liveness.abandoned)
+            abandoned = self.liveness.abandoned
+            tip, leftovers = await self.cluster.claim(self.id, self.key, abandoned)
             if tip is None:
                 return None
             if tip.key != self.key:
                 await self._relocate()
             await self.follow(tip.state.head)
             runner = self.run(tip)
-            runner.recover(leftovers, self._outage)
+            runner.recover(leftovers, self._outage, abandoned.beat if abandoned else None)
             self.wake()
             return runner
 

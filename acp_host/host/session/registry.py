@@ -10,6 +10,7 @@ from acp_host.conversation.state import State
 from acp_host.host.api.caller import Caller
 from acp_host.host.cluster.node import Node
 from acp_host.host.session.hosted import HostedSession
+from acp_host.host.session.orphans import Orphans
 from acp_host.store import coordination
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import new_session_id
@@ -25,6 +26,7 @@ _FEW_IDLE: Final = 50
 class Registry(dict[str, HostedSession]):
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._orphans = Orphans(node)
         self._position: int | None = None  # in the feed, up to which every session was looked at
 
     @asynccontextmanager
@@ -83,6 +85,7 @@ class Registry(dict[str, HostedSession]):
                     ):
                         last_search = monotonic()
                         await self._take_up_awaited()
+                        await self._orphans.close_all(self)
                 except Exception as error:
                     self._position = None
                     report = logger.debug if isinstance(error, StoreError) else logger.exception
@@ -127,7 +130,8 @@ class Registry(dict[str, HostedSession]):
                     await hosted.take_over()
 
     def _has_work(self) -> bool:
-        return any(hosted.state.busy or hosted.users for hosted in [*self.values()])
+        working = (hosted.state.busy or hosted.users for hosted in [*self.values()])
+        return bool(self._orphans.watched) or any(working)
 
     def _announce_again(self) -> None:
         for hosted in self.values():

@@ -14,7 +14,7 @@ from acp_host.conversation import asks, queue, turns
 from acp_host.conversation.commands import Prompt
 from acp_host.conversation.events import Event
 from acp_host.conversation.facts import Held
-from acp_host.conversation.fold import Entity
+from acp_host.conversation.fold import Key
 from acp_host.conversation.phases import Phase, Step
 from acp_host.conversation.state import State
 from acp_host.host.api import endings
@@ -28,7 +28,7 @@ from acp_host.host.session.backend_lifetime import BackendLifetime
 from acp_host.host.session.backend_services import BackendServices
 from acp_host.host.session.inbox import Inbox
 from acp_host.host.session.shared import SharedSession, Subscriber
-from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.protocol.errors import RpcError
 from acp_host.store import history
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import Journal
@@ -37,8 +37,6 @@ from acp_host.tasks import Signal, Tasks, logger
 
 _STOP_DEADLINE: Final = 2.0  # for a turn to end, when the host is stopping
 _RECENT_KEYS: Final = 256
-_STOPPED: Final = RpcError(INTERNAL_ERROR, "The host was stopped during this turn")
-_CRASHED: Final = RpcError(INTERNAL_ERROR, "The host stopped unexpectedly during this turn")
 
 
 class Runner:
@@ -238,16 +236,21 @@ class Runner:
             ):
                 await self._free_backend()
             if not self._knows_statuses:  # a backend may update a call from before this process
-                self.journal.statuses.update(await self.services.read(history.final_statuses))
+                statuses = self.journal.statuses
+                statuses.update(await self.services.read(history.statuses) | statuses)
                 self._knows_statuses = True
             if lifetime.is_closed:
                 if self.phase.is_final:
-                    raise self.journal.failure or _STOPPED
+                    raise self.journal.failure or endings.STOPPED
                 if not backend.relays:  # an agent's name is certain only once it runs
                     belonging.hand_to(self.journal, backend.name, self.state.chosen)
                     belonging.adjust(self.journal, backend, None, {})
-                kind = RelaySession if backend.relays else Session
-                lifetime.open(kind(self.services, origin, purpose))
+                session = (RelaySession if backend.relays else Session)(
+                    self.services, origin, purpose
+                )
+                if not backend.relays:  # an agent may also restart while this stays open
+                    session.note_reopening()
+                lifetime.open(session)
         return await lifetime.opened()
 
     def prepare(self, origin: Subscriber | None) -> None:
@@ -266,7 +269,7 @@ class Runner:
     async def _free_backend(self) -> None:
         await self.lifetime.close()
         if not self.journal.failure:
-            self.services.end_background(self.journal.statuses.unfinished())
+            self.services.end_background()
 
     # Stopping.
 
@@ -283,9 +286,11 @@ class Runner:
             self._alone_since = None
             self.spawn(self.close(None))
 
-    def recover(self, leftovers: list[Entity], outage: StoreError | None) -> None:
-        failure = endings.failure(endings.outage_error(outage) if outage else _CRASHED)
-        self.journal.add_all(turns.recovery(self.state, (e.key for e in leftovers), failure))
+    def recover(
+        self, leftovers: list[Key], outage: StoreError | None, alive_at: int | None
+    ) -> None:
+        failure = endings.failure(endings.outage_error(outage) if outage else endings.CRASHED)
+        self.journal.add_all(turns.recovery(self.state, leftovers, failure, alive_at))
         self._advance()
 
     async def close(self, actor: str | None, fact: str | None = None) -> None:
@@ -307,7 +312,7 @@ class Runner:
             async with self._closing:
                 if not self.journal.failure:
                     self._dismiss_questions(None)
-                    self._interrupt(endings.failure(_STOPPED))
+                    self._interrupt(endings.failure(endings.STOPPED))
                 await self._wind_down(None)
         finally:
             self._step(Step.STOPPED)

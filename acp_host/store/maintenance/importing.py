@@ -30,6 +30,7 @@ from acp_host.store.append import Tip, settle
 from acp_host.store.copy import batches, write_entries
 from acp_host.store.database import Database
 from acp_host.store.errors import ConflictError, StoreError
+from acp_host.store.journal import created
 from acp_host.store.maintenance import records
 from acp_host.store.maintenance.exporting import log_pages
 from acp_host.store.maintenance.purge import record_purge
@@ -38,7 +39,6 @@ from acp_host.store.maintenance.stage import Stage
 from acp_host.store.maintenance.sweep import sweep
 from acp_host.store.maintenance.worker import Worker, session_row
 from acp_host.store.sessions import load_tip
-from acp_host.store.store import created
 from acp_host.store.tables import purges, sessions
 
 # A host that never lived, so that whoever opens the session closes any work as interrupted.

@@ -28,7 +28,7 @@ _ROWS_AT_ONCE: Final = 200
 
 
 class Mismatch(NamedTuple):
-    description: str
+    description: str  # empty if it is no fault, and only worth rewriting
     turn: int | None
     table: Table
     identity: Json  # the row's primary key
@@ -62,8 +62,10 @@ def mismatches(
         (tables.permissions, "a permission's record"),
     ):
         for identity, stored, due in _pairs(conn, scratch, table, session.key):
-            if stored != due and not (table is tables.states and _serves(stored, due)):
-                yield _mismatch(noun, table, identity, stored, due and due._asdict())
+            if stored != due:
+                found = _mismatch(noun, table, identity, stored, due and due._asdict())
+                is_fault = not (table is tables.states and _serves(stored, due))
+                yield found if is_fault else found._replace(description="")
     for identity, stored, due in _pairs(conn, scratch, entities, session.key):
         yield from _compare_entity(database, conn, session, identity, stored, due)
 

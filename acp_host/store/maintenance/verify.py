@@ -1,13 +1,13 @@
 """Verifying sessions, and rebuilding the projections that do not match their log."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any, Final
 
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from acp_host.conversation.events import MAX_SEQ, Event, rfc3339
 from acp_host.store.database import Database, Reindex
@@ -23,12 +23,13 @@ from acp_host.store.maintenance.chain import (
 from acp_host.store.maintenance.projections import Mismatch, mismatches, scratch_database
 from acp_host.store.maintenance.records import Head, Lines
 from acp_host.store.maintenance.worker import Progress, Worker, session_row, unwatched
-from acp_host.store.tables import detached, events, position, purges, sessions
+from acp_host.store.tables import detached, events, position, purges, sessions, stale
 
 Heads = dict[str, list[Anchor]]
 
 _PROBLEMS_PER_SESSION: Final = 20
 _REPAIRS_AT_ONCE: Final = 50
+_STALE_AT_ONCE: Final = 200
 _STRETCHES_SHOWN: Final = 10
 
 
@@ -87,6 +88,31 @@ def verify(
             yield verdict
 
 
+def rebuild_stale(database: Database, report: Callable[[str], None]) -> None:
+    """Give an earlier format's sessions today's projections. It can be cut short and taken up."""
+    named = select(stale.c.session, sessions.c.session_id).outerjoin(
+        sessions, sessions.c.key == stale.c.session
+    )
+    with database.read() as conn:
+        left = conn.scalar(select(func.count()).select_from(stale)) or 0
+    done = 0
+
+    def progress(events: int) -> None:
+        nonlocal done
+        done += events
+        report(f"reading the log again; {done:,} events done, and up to {left:,} sessions to go")
+
+    while True:
+        with database.read() as conn:
+            some = dict(conn.execute(named.limit(_STALE_AT_ONCE)).all())
+        if not some:
+            return
+        for _ in verify(database, filter(None, some.values()), None, progress, repair=True):
+            left -= 1
+        with database.write() as conn:
+            conn.execute(delete(stale).where(stale.c.session.in_(some)))
+
+
 def _described(session_id: str, redaction: Event, kept: list[Anchor]) -> str:
     stretches = redaction.update["events"]
     shown = [f"{first}" if first == last else f"{first}-{last}" for first, last in stretches]
@@ -103,7 +129,7 @@ def _deal_with(
 ) -> None:
     problem = partial(Problem, session.session_id, repairable=True)
     if worker is None:
-        shown = islice(wrong, _PROBLEMS_PER_SESSION)
+        shown = islice((each for each in wrong if each.description), _PROBLEMS_PER_SESSION)
         verdict.problems += (problem(each.turn, each.description) for each in shown)
         return
     try:

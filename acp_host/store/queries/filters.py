@@ -1,22 +1,25 @@
 """Narrowing sessions, transcripts, events and search by directory, time, actor, turn or message."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Final
 
-from sqlalchemy import Connection, and_, exists, func, or_, select, true, union
+from sqlalchemy import Connection, Text, and_, case, exists, func, or_, select, true, union
 
-from acp_host.codec import storable, well_formed
+from acp_host.codec import dumps_text, storable, well_formed
+from acp_host.conversation import asks
 from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, Entry
 from acp_host.conversation.fold import Entity, key_of
+from acp_host.store.activity import Standing, abandoned_keys
 from acp_host.store.database import Database
 from acp_host.store.log import LogReader
 from acp_host.store.queries import transcript
 from acp_host.store.queries.search import Condition, Hit, milliseconds, search
+from acp_host.store.queries.spending import models_of
 from acp_host.store.queries.transcript import Ask, Item, TurnEnd, TurnInfo, TurnStart
-from acp_host.store.sessions import Archived, SessionInfo, in_directories, list_page
+from acp_host.store.sessions import SessionInfo, in_directories, list_page
 from acp_host.store.tables import entities, permissions, sessions, turns
 
 _PAGE: Final = 500
@@ -32,6 +35,8 @@ class Filter:
     actor: str | None = None  # whose prompt began the turn, or who decided or acted
     turns: range | None = None
     message_id: str | None = None  # a message's or tool call's; a prompt's brings its turn
+    agent: str | None = None  # a backend's name, with or without what comes before a slash
+    model: str | None = None
 
     def keeps(self, turn: TurnInfo | None, at: int, actor: str | None, *ids: str | None) -> bool:
         """Whether something in a session matches, given the turn that it belongs to."""
@@ -41,7 +46,20 @@ class Filter:
             and (self.turns is None or (turn is not None and turn.turn in self.turns))
             and (self.actor is None or self.actor in (actor, turn and turn.actor))
             and (self.message_id is None or self.message_id in (*ids, turn and turn.message_id))
+            and (self.agent is None or _is_named(turn.agent if turn else None, self.agent))
+            and (self.model is None or (turn is not None and self.model in models_of(turn)))
         )
+
+    def of_turn(self) -> Iterator[Condition]:
+        """What the turn in a row of `turns` must meet, apart from its time and its messages."""
+        if self.turns is not None:
+            yield turns.c.turn.between(self.turns.start, self.turns.stop - 1)
+        if self.agent is not None:
+            yield _named(turns.c.agent, self.agent)
+        if self.model is not None:
+            model = _stored(self.model)
+            among = turns.c.models.contains(f"{dumps_text(model)}:{{", autoescape=True)
+            yield or_(turns.c.model == model, among)
 
     def covers(self, cwd: str) -> bool:
         """A client may have named either directory by its real path, or through a link."""
@@ -49,6 +67,18 @@ class Filter:
             return True
         roots = tuple(_spellings(os.path.expanduser(self.cwd)))
         return os.path.isabs(cwd) and any(path.startswith(roots) for path in _spellings(cwd))
+
+
+def _is_named(name: str | None, given: str) -> bool:
+    return f"/{name}".lower().endswith(f"/{given}".lower())
+
+
+def _named(column: Any, given: str) -> Condition:
+    name = _stored(given).lower()
+    lowered = func.lower(column, type_=Text)
+    return or_(
+        column == _stored(given), lowered == name, lowered.endswith(f"/{name}", autoescape=True)
+    )
 
 
 class _Turns:
@@ -72,23 +102,42 @@ class _Turns:
 
 
 def find_sessions(
-    conn: Connection, wanted: Filter, *, deleted: bool = False, archived: Archived = "exclude"
+    database: Database,
+    conn: Connection,
+    wanted: Filter,
+    *,
+    state: str | None = None,
+    deleted: bool = False,
 ) -> Iterator[SessionInfo]:
-    """The sessions in which something matches, most recently active first."""
-    conditions, cursor = list(_session_conditions(conn, wanted)), None
+    """The sessions in which something matches, archived ones too, most recently active first."""
+    dead, cursor = abandoned_keys(database, conn), None
+    conditions = [*session_conditions(conn, wanted), *in_state(state, dead)]
     while True:
         page = list_page(
-            conn, *conditions, deleted=deleted, archived=archived, cursor=cursor, limit=_PAGE
+            conn,
+            *conditions,
+            deleted=deleted,
+            archived="include",
+            cursor=cursor,
+            limit=_PAGE,
+            abandoned=dead,
         )
         yield from page.sessions
         if (cursor := page.next_cursor) is None:
             return
 
 
-def find_items(conn: Connection, session: int, seq: int, wanted: Filter) -> Iterator[Item]:
-    """The matching items as they stood at `seq`, between the start and end of their turns."""
-    after, until = _span(conn, session, wanted)
-    found = transcript.walk(conn, session, seq, after=after, until=until)
+def in_state(state: str | None, abandoned: Collection[int]) -> list[Condition]:
+    found = case((sessions.c.key.in_(abandoned), "interrupted"), else_=sessions.c.activity)
+    return [found == state] if state else []
+
+
+def find_items(conn: Connection, session: Standing, wanted: Filter) -> Iterator[Item]:
+    """The matching items, between the start and end of their turns."""
+    after, until = _span(conn, session.key, wanted)
+    found = transcript.walk(
+        conn, session.key, session.state.head, after=after, until=until, died_at=session.died_at
+    )
     return found if wanted == Filter(wanted.cwd) else _narrowed(found, wanted)
 
 
@@ -117,6 +166,8 @@ def find_text(
     wanted: Filter,
     *,
     session_id: str | None = None,
+    owner: str | None = None,
+    of_session: Iterable[Condition] = (),
     deleted: bool = False,
     limit: int,
 ) -> list[Hit]:
@@ -126,11 +177,15 @@ def find_text(
         conn,
         text,
         session_id=session_id,
+        owner=owner,
         deleted=deleted,
         limit=limit,
         since=wanted.since,
         until=wanted.until,
-        of_session=list(_session_conditions(conn, replace(wanted, since=None, until=None))),
+        of_session=[
+            *of_session,
+            *session_conditions(conn, replace(wanted, since=None, until=None)),
+        ],
         of_entity=list(_entity_conditions(wanted)),
     )
 
@@ -139,8 +194,8 @@ def _entity_conditions(wanted: Filter) -> Iterator[Condition]:
     its_turn = exists().where(
         turns.c.session == entities.c.session, turns.c.turn == entities.c.turn
     )
-    if wanted.turns is not None:
-        yield entities.c.turn.between(wanted.turns.start, wanted.turns.stop - 1)
+    if of_turn := [*wanted.of_turn()]:
+        yield its_turn.where(*of_turn)
     if wanted.actor is not None:
         yield its_turn.where(turns.c.actor == _stored(wanted.actor))
     if wanted.message_id is not None:
@@ -163,7 +218,8 @@ def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
             if isinstance(item, Entity):
                 actor, item_id = None, item.id
             elif isinstance(item, Ask):
-                actor, item_id = item.decided_by, _tool_call_id(item)
+                call = asks.call_asked_about(item.params)
+                actor, item_id = item.decided_by, call[2] if call else None
             else:
                 actor, item_id = item.actor, None
             turn = start.info if start and start.info.turn == item.turn else None
@@ -172,12 +228,6 @@ def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
                     begun = True
                     yield start
                 yield item
-
-
-def _tool_call_id(ask: Ask) -> str | None:
-    subject = ask.params.get("subject")
-    holder = subject.get("toolCall", subject) if isinstance(subject, dict) else None
-    return holder.get("toolCallId") if isinstance(holder, dict) else None
 
 
 def _span(
@@ -206,7 +256,7 @@ def _span(
     return first.first_seq - 1, beyond.first_seq - 1 if beyond else MAX_SEQ
 
 
-def _session_conditions(conn: Connection, wanted: Filter) -> Iterator[Condition]:
+def session_conditions(conn: Connection, wanted: Filter) -> Iterator[Condition]:
     if wanted.cwd is not None:
         yield in_directories(conn, wanted.covers)
     if wanted.message_id is not None:
@@ -214,6 +264,12 @@ def _session_conditions(conn: Connection, wanted: Filter) -> Iterator[Condition]
         of_entity = select(entities.c.session).where(entities.c.id == given)
         of_turn = select(turns.c.session).where(turns.c.message_id == given)
         yield sessions.c.key.in_(union(of_entity, of_turn))
+    if wanted.agent is not None or wanted.model is not None:
+        used = exists().where(turns.c.session == sessions.c.key, *wanted.of_turn())
+        unused = (
+            [_named(sessions.c.backend, wanted.agent)] if wanted.agent and not wanted.model else []
+        )
+        yield or_(used, *unused)
     if (wanted.since, wanted.until, wanted.actor, wanted.turns) == (None, None, None, None):
         return
 

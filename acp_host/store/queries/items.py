@@ -8,14 +8,17 @@ from sqlalchemy import Connection, bindparam, select
 from acp_host.codec import storable
 from acp_host.conversation.events import FINAL_STATUSES, MAX_SEQ
 from acp_host.conversation.fold import Key
-from acp_host.store.append import Tip
+from acp_host.store.activity import Standing
+from acp_host.store.damage import stored_json
 from acp_host.store.queries.transcript import HIDDEN_TYPES, ITEM_KINDS
+from acp_host.store.sessions import visible
 from acp_host.store.statement import Statement
 from acp_host.store.tables import entities, events, position, sessions, turns
 
 _PAGE: Final = 5000
+_PLACES: Final = 50
 _TIMES = Statement(
-    select(*entities.c["key", "child", "type", "id", "at", "updated_at", "open", "status"])
+    select(*entities.c["key", "child", "type", "id", "at", "updated_at", "open", "status", "audit"])
     .where(entities.c.key.between(bindparam("first"), bindparam("last")))
     .order_by(entities.c.key)
     .suffix_with(f"LIMIT {_PAGE}")
@@ -32,16 +35,21 @@ class ItemTimes(NamedTuple):
 
 class Place(NamedTuple):
     session_id: str
-    seq: int | None  # of the item; None for a turn that has none with its ID
+    title: str | None
+    cwd: str
+    seq: int
     turn: int | None
+    is_turn: bool  # a turn that has no item with its ID
 
 
 def item_times(conn: Connection, session: int, first: int, last: int) -> Iterator[ItemTimes]:
     while True:
         span = {"first": position(session, first), "last": position(session, last)}
         rows = _TIMES.run(conn, **span).fetchall()
-        for key, child, entity_type, entity_id, at, updated_at, is_open, status in rows:
-            finished = not is_open and status in (None, *FINAL_STATUSES)
+        for key, child, entity_type, entity_id, at, updated_at, is_open, status, known in rows:
+            audit = stored_json(known) if known else {}
+            finished = "status" in audit or (not is_open and status in (None, *FINAL_STATUSES))
+            updated_at = audit.get("ended_at", updated_at)
             yield ItemTimes(
                 key & MAX_SEQ, (child, entity_type, entity_id), at, updated_at, finished
             )
@@ -50,31 +58,27 @@ def item_times(conn: Connection, session: int, first: int, last: int) -> Iterato
         first = (rows[-1][0] & MAX_SEQ) + 1
 
 
-def place_of(
+def places_of(
     conn: Connection, item_id: str, *, owner: str | None, session_id: str | None, deleted: bool
-) -> Place | None:
-    """The oldest session that has an item or a turn with this ID."""
-    wanted = {sessions.c.owner: owner, sessions.c.session_id: session_id}
-    visible = [column == storable(value) for column, value in wanted.items() if value is not None]
-    if not deleted:
-        visible.append(sessions.c.deleted_at.is_(None))
-    found = select(sessions.c.session_id).where(*visible).order_by(sessions.c.key).limit(1)
-    entity = found.add_columns(entities.c.key, entities.c.turn).where(
-        entities.c.session == sessions.c.key,
-        entities.c.id == item_id,
-        entities.c.type.not_in((*HIDDEN_TYPES, "other")),
-    )
-    if row := conn.execute(entity).first():
-        return Place(row.session_id, row.key & MAX_SEQ, row.turn)
-    turn = found.add_columns(turns.c.turn).where(
-        turns.c.session == sessions.c.key, turns.c.message_id == item_id
-    )
-    row = conn.execute(turn).first()
-    return Place(row.session_id, None, row.turn) if row else None
+) -> list[Place]:
+    """The items or turns with this ID, newest first. Forks' copies count if no other does."""
+    within = [] if session_id is None else [sessions.c.session_id == storable(session_id)]
+    of_item = entities.c.id == item_id, entities.c.type.not_in((*HIDDEN_TYPES, "other"))
+    for table, seq, conditions in (
+        (entities, entities.c.key.op("&")(MAX_SEQ), of_item),
+        (turns, turns.c.first_seq, (turns.c.message_id == item_id,)),
+    ):
+        is_copy = seq <= sessions.c.inherited
+        query = select(*sessions.c["session_id", "title", "cwd"], seq, table.c.turn, is_copy)
+        query = query.where(table.c.session == sessions.c.key, *conditions, *within)
+        query = query.where(*visible(owner, deleted)).order_by(is_copy, sessions.c.key.desc())
+        if rows := conn.execute(query.limit(_PLACES)).all():
+            return [Place(*row[:5], table is turns) for row in rows if row[5] == rows[0][5]]
+    return []
 
 
 def nth_item(
-    conn: Connection, tip: Tip, first: int, last: int, skipped: int, backwards: bool = False
+    conn: Connection, tip: Standing, first: int, last: int, skipped: int, backwards: bool = False
 ) -> int | None:
     """The sequence number of an item in a range, counting from either end."""
     found: list[int] = []

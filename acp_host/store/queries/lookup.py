@@ -1,13 +1,13 @@
 """Finding a session from as much of its ID as someone cared to type."""
 
-from typing import Final
+from typing import Any, Final
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, Row, and_, func, select
 
 from acp_host.codec import storable, well_formed
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.sessions import id_begins_with, id_spellings
-from acp_host.store.tables import sessions
+from acp_host.store.tables import purges, sessions
 
 _SHOWN: Final = 5
 
@@ -19,7 +19,7 @@ class AmbiguousSessionError(StoreError, LookupError):
         super().__init__(f"Several sessions begin with {prefix[:100]!r}: {shown}{more}")
 
 
-def resolve(conn: Connection, prefix: str) -> str:
+def resolve(conn: Connection, prefix: str, *among: ColumnElement[bool]) -> str:
     """The ID of the one session, deleted or not, that a prefix stands for.
 
     "sess_" may be left out, and letter case matters only between IDs that differ in nothing else.
@@ -30,12 +30,18 @@ def resolve(conn: Connection, prefix: str) -> str:
         func.lower(sessions.c.session_id).in_(id_spellings(given)),
         id_begins_with(given),
     ):
-        found = _matching(conn, condition) if given.strip() else []
+        found = _matching(conn, and_(condition, *among)) if given.strip() else []
         if len(found) > 1:
             raise AmbiguousSessionError(given, sorted(found))
         if found:
             return found[0]
     raise UnknownSessionError(given)
+
+
+def purge_of(conn: Connection, session_id: str) -> Row[Any] | None:
+    """With its `actor` and `purged_at`."""
+    found = select(purges).where(purges.c.session_id == storable(session_id))
+    return conn.execute(found.order_by(purges.c.id.desc())).first()
 
 
 def _matching(conn: Connection, condition: ColumnElement[bool]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Search over prompts, answers, thoughts, tool calls and terminals."""
+"""Search over messages, tool calls, terminals, questions and errors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from typing import Any, Final, NamedTuple
 from sqlalchemy import CTE, ColumnElement, Connection, Row, Select, func, literal_column, select
 
 from acp_host.codec import storable, well_formed
-from acp_host.conversation.events import MAX_SEQ, MESSAGE_TYPES, UNKNOWN_TIME, known_time
+from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, known_time
 from acp_host.store import history
 from acp_host.store.database import Database
 from acp_host.store.queries.search_words import Query, Span
 from acp_host.store.tables import IS_OPEN, entities, position, sessions, unindexed
-from acp_host.store.terms import searchable
+from acp_host.store.terms import SEARCHED_TYPES, searchable
 
 Condition = ColumnElement[bool]
 
-_SEARCHED: Final = entities.c.type.in_([*sorted(MESSAGE_TYPES), "tool_call", "terminal"])
+_SEARCHED: Final = entities.c.type.in_(SEARCHED_TYPES)
 _FIRST_PAGE: Final = 64
 _LARGEST_PAGE: Final = 65536
 _ROWS_AT_ONCE: Final = 32
@@ -40,10 +40,12 @@ class Hit:
     session_id: str
     title: str | None  # the session's
     cwd: str
+    owner: str | None
     deleted: bool
+    inherited: bool  # a fork has copied it
     turn: int | None
     child: str  # the subagent session that it belongs to, or ""
-    type: str  # user_message, agent_message, agent_thought, tool_call or terminal
+    type: str  # one of SEARCHED_TYPES
     id: str
     seq: int  # of the entity's first event
     time: datetime | None  # None if it was adopted
@@ -104,6 +106,14 @@ def search(
     rows = _rows(conn, merge(indexed, still_open, reverse=True))
     hits = (hit for row in rows if (hit := _hit(conn, query, row)))
     return list(islice(hits, max(limit, 0)))
+
+
+def matches_in(conn: Connection, session: int, seq: int, text: str) -> list[str]:
+    """How the words of a search are spelled in one item."""
+    row = conn.execute(select(entities).where(entities.c.key == position(session, seq))).first()
+    found = history.as_of(conn, session, [row], MAX_SEQ) if row else []
+    line, spans = (found and Query(well_formed(text)).snippet(searchable(found[0]))) or ("", [])
+    return list(dict.fromkeys(line[start:end] for start, end in spans))
 
 
 def milliseconds(moment: datetime) -> int:
@@ -183,7 +193,9 @@ def _hit(conn: Connection, query: Query, row: Row[Any]) -> Hit | None:
         session.session_id,
         session.title,
         session.cwd,
+        session.owner,
         session.deleted_at is not None,
+        entity.seq <= session.inherited,
         entity.turn,
         *entity.key,
         entity.seq,

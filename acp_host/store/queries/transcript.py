@@ -1,22 +1,37 @@
 """One walk through a session, in log order and flat memory, for everything that presents one."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from heapq import merge
 from typing import Final
 
 from sqlalchemy import Connection, bindparam, select
 
 from acp_host.codec import Json
-from acp_host.conversation import asks
-from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, Event, Fact, expand, objects
+from acp_host.conversation import asks, audit
+from acp_host.conversation.config import options_after
+from acp_host.conversation.events import (
+    FINAL_STATUSES,
+    HOST_CRASHED,
+    MAX_SEQ,
+    UNKNOWN_TIME,
+    Event,
+    Fact,
+    expand,
+    objects,
+    typed,
+)
 from acp_host.conversation.fold import Entity, fold
+from acp_host.conversation.parts import as_text
 from acp_host.store import history
 from acp_host.store.log import LogReader
-from acp_host.store.tables import events, position, turns
+from acp_host.store.tables import events, position, sessions, turns
+from acp_host.store.terms import ONLY_SEARCHED
 
-HIDDEN_TYPES: Final = ("note", "cursor")
+HIDDEN_TYPES: Final = ("note", "cursor", *ONLY_SEARCHED)
 _PAGE: Final = 200
+_ENDED: Final = (*FINAL_STATUSES, "interrupted")
+_OPTIONS: Final = "config_option_update"
 _ACTS: Final = {
     Fact.CANCELLED: "Cancelled",
     Fact.CLOSED: "Closed",
@@ -32,13 +47,6 @@ _ACTS: Final = {
 _PLAN_KINDS: Final = ("plan_update", "plan_removed")
 # The events that are items in their own right, in a walk with `plan_history`.
 ITEM_KINDS: Final = (Fact.ASKED, *_ACTS, *_PLAN_KINDS)
-_EARLIER_COST = (
-    select(turns.c.total_cost, turns.c.currency)
-    .where(turns.c.session == bindparam("session"), turns.c.turn < bindparam("turn"))
-    .where(turns.c.total_cost.is_not(None))
-    .order_by(turns.c.turn.desc())
-    .limit(1)
-)
 _OF_KIND = (
     select(events.c.key)
     .where(events.c.key.between(bindparam("first"), bindparam("last")))
@@ -57,6 +65,7 @@ class TurnInfo:
     actor: str | None
     first_seq: int
     started_at: int
+    inherited: bool  # a fork has copied it
     last_seq: int | None = None
     ended_at: int | None = None
     stop_reason: str | None = None
@@ -67,6 +76,14 @@ class TurnInfo:
     context_size: int | None = None
     total_cost: float | None = None  # of the session so far
     currency: str | None = None
+    interrupted: bool = False
+    agent: str | None = None
+    cost: float | None = None
+    total_tokens: int | None = None
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    model: str | None = None
+    models: str | None = None
 
     @property
     def adopted(self) -> bool:
@@ -96,6 +113,7 @@ class Ask:
     method: str
     params: Json
     answer: Event | None
+    is_abandoned: bool = False
 
     @property
     def is_permission(self) -> bool:
@@ -103,9 +121,7 @@ class Ask:
 
     @property
     def title(self) -> str:
-        tool_call = asks.subject_tool_call(self.params) or {}
-        named = self.params.get("title") or self.params.get("message") or tool_call.get("title")
-        return str(named or "")
+        return asks.title_of(self.params)
 
     @property
     def option(self) -> Json | None:
@@ -117,7 +133,7 @@ class Ask:
     def outcome(self) -> str | None:
         """An option's kind, "accept", "decline" or "cancelled"; None while nobody has answered."""
         if self.answer is None:
-            return None
+            return "cancelled" if self.is_abandoned else None
         result = self.answer.update["result"]
         if not asks.decides({"method": self.method, "params": self.params}, result):
             return "cancelled"
@@ -153,12 +169,14 @@ def walk(
     after: int = 0,
     until: int = MAX_SEQ,
     plan_history: bool = False,
+    died_at: int | None = None,
 ) -> Iterator[Item]:
     """A session's items as they stood at `seq`, which for the present is its head.
 
     `session` is its key (`load_tip(conn, session_id).key`). The other arguments keep the items
     of a range of turns, and those that began after `after` and no later than `until`.
     With `plan_history`, each version of a plan is an item, in place of only the last.
+    With `died_at`, the work that is open is given as a host will close it.
     """
     until = min(until, seq)
     if first_turn is not None:
@@ -174,13 +192,25 @@ def walk(
         found = (entity for entity in found if entity.child or entity.type != "plan")
         versions = _of_kind(conn, session, after, until, *_PLAN_KINDS)
         plans = (fold([event])[0] for event in versions)
-    return merge(
-        _turn_marks(conn, session, seq, after, until),
+    items = merge(
+        _turn_marks(conn, session, seq, after, until, died_at),
         found,
         plans,
         facts(conn, session, seq, after, until),
         key=lambda item: (item.seq, isinstance(item, TurnEnd)),
     )
+    return (_cut_short(item, seq, died_at) for item in items) if died_at else items
+
+
+def _cut_short(item: Item, seq: int, died_at: int) -> Item:
+    if isinstance(item, Ask):
+        return replace(item, is_abandoned=True)
+    if isinstance(item, Entity) and audit.status_of(item) not in (None, "unknown", *_ENDED):
+        change = {"status": "interrupted", "ended_at": died_at}
+        if item.audit.get("permission") == "waiting":
+            change["permission"] = "cancelled"
+        item.audit = audit.changed(item.audit, seq, change)
+    return item
 
 
 def turn_at(conn: Connection, session: int, seq: int) -> int:
@@ -192,25 +222,17 @@ def turn_at(conn: Connection, session: int, seq: int) -> int:
 
 def turn_infos(conn: Connection, session: int, seq: int, first: int = 1) -> Iterator[TurnInfo]:
     """The turns from number `first` on, as they stood at `seq`."""
-    query = select(*(turns.c[each.name] for each in fields(TurnInfo))).order_by(turns.c.turn)
-    query = query.where(turns.c.session == session).limit(_PAGE)
+    inherited = turns.c.first_seq <= _inherited(conn, session)
+    query = select(*(turns.c.get(each.name, inherited) for each in fields(TurnInfo)))
+    query = query.where(turns.c.session == session).order_by(turns.c.turn).limit(_PAGE)
     while rows := conn.execute(query.where(turns.c.turn >= first)).all():
         for row in rows:
             info = TurnInfo(*row)
             if info.first_seq > seq:
                 return
             ended_later = info.last_seq is not None and info.last_seq > seq
-            yield TurnInfo(*row[:5]) if ended_later else info
+            yield TurnInfo(*row[:6]) if ended_later else info
         first = rows[-1].turn + 1
-
-
-def turn_cost(conn: Connection, session: int, turn: TurnInfo) -> float | None:
-    """Agents report a running total, which starts again when they do."""
-    if (total := turn.total_cost) is None:
-        return None
-    earlier = conn.execute(_EARLIER_COST, {"session": session, "turn": turn.turn}).first()
-    goes_on = earlier and earlier.currency == turn.currency and earlier.total_cost <= total
-    return total - (earlier.total_cost if earlier and goes_on else 0)
 
 
 def turn_start(conn: Connection, session: int, turn: int) -> int | None:
@@ -221,10 +243,19 @@ def turn_start(conn: Connection, session: int, turn: int) -> int | None:
     return start
 
 
-def _turn_marks(conn: Connection, session: int, seq: int, after: int, until: int) -> Iterator[Item]:
+def _inherited(conn: Connection, session: int) -> int:
+    return conn.scalar(select(sessions.c.inherited).where(sessions.c.key == session)) or 0
+
+
+def _turn_marks(
+    conn: Connection, session: int, seq: int, after: int, until: int, died_at: int | None
+) -> Iterator[Item]:
     for info in turn_infos(conn, session, seq, turn_at(conn, session, after)):
         if info.first_seq > until:
             return
+        if info.last_seq is None and died_at:
+            info = replace(info, last_seq=seq, ended_at=died_at, interrupted=True)
+            info = replace(info, stop_reason="error", error=HOST_CRASHED)
         if info.first_seq > after:
             yield TurnStart(info.first_seq, info)
         if info.last_seq is not None and after < info.last_seq <= until:
@@ -241,17 +272,39 @@ def _entities(conn: Connection, session: int, seq: int, after: int, until: int) 
 
 def facts(conn: Connection, session: int, seq: int, after: int, until: int) -> Iterator[Ask | Act]:
     """The part of `walk` that the host recorded about people."""
-    for event in _of_kind(conn, session, after, until, Fact.ASKED, *_ACTS):
+    inherited = _inherited(conn, session)
+    for event in _of_kind(conn, session, after, until, Fact.ASKED, Fact.CREATED, _OPTIONS, *_ACTS):
         fact = event.update
         if event.kind == Fact.ASKED:
             answers = _of_kind(conn, session, event.seq, seq, Fact.ANSWERED, page=1)
             answer = next((a for a in answers if a.update["askId"] == fact["askId"]), None)
             yield Ask(event.seq, event.turn, event.at, fact["method"], fact["params"], answer)
-        else:
-            detail = fact.get("reason") or fact.get("agent") or fact.get("cwd")
-            label = _ACTS[event.kind] + (f" ({detail})" if detail else "")
+        elif label := _label(conn, session, event):
+            label += " before the fork" * (event.seq <= inherited)
             prompt = _held_prompt(conn, session, event) if event.kind == Fact.DROPPED else None
             yield Act(event.seq, event.turn, event.at, event.actor, label, prompt)
+
+
+def _label(conn: Connection, session: int, event: Event) -> str:
+    fact = event.update
+    if event.kind == Fact.CREATED:
+        source = fact.get("forkedFrom")
+        return f"All of the above was copied from {source}" if source else ""
+    if event.kind == _OPTIONS:
+        return ", ".join(_changed_options(conn, session, event))
+    detail = fact.get("reason") or fact.get("agent") or fact.get("cwd")
+    return _ACTS[event.kind] + (f" ({detail})" if detail else "")
+
+
+def _changed_options(conn: Connection, session: int, event: Event) -> Iterator[str]:
+    earlier = events.c.key.between(position(session, 0), position(session, event.seq - 1))
+    latest = select(events.c.key).where(earlier, events.c.kind == _OPTIONS)
+    key = conn.scalar(latest.order_by(events.c.key.desc()).limit(1))
+    before = options_after([], _event_at(conn, key).update) if key else []
+    values = {option["configId"]: option.get("currentValue") for option in before}
+    for option in options_after([], event.update):
+        if (value := option.get("currentValue")) != values.get(option["configId"], value):
+            yield f"{typed(option, 'name', str) or option['configId']} set to {as_text(value)}"
 
 
 def _held_prompt(conn: Connection, session: int, dropped: Event) -> list[Json] | None:

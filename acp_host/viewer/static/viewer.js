@@ -3,14 +3,33 @@
 
 const main = document.getElementById("main");
 const byId = (id) => document.getElementById(id);
+const root = document.currentScript.src;
+const user = document.querySelector("[data-user]")?.dataset.user;
 
+// The token may follow an item's own fragment, and a plus in it is no space.
 async function logInFromLink() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token === null) return;
-  history.replaceState(null, "", location.pathname + location.search);
-  const response = await fetch("login", { method: "POST", body: new URLSearchParams({ token }) });
-  if (response.ok) location.reload();
-  else byId("refused")?.removeAttribute("hidden");
+  const found = location.hash.match(/[#&]token=([^#&]*)/);
+  if (!found) return;
+  history.replaceState(null, "", location.pathname + location.search + location.hash.replace(found[0], ""));
+  const body = new URLSearchParams(`token=${found[1].replaceAll("+", "%2B")}`);
+  const response = await fetch(new URL("login", root), { method: "POST", body });
+  if (response.ok) return location.reload();
+  const answer = new DOMParser().parseFromString(await response.text(), "text/html");
+  answer.querySelector("[name=next]")?.setAttribute("value", `./${location.href.slice(new URL(".", root).href.length).split("#")[0]}`);
+  byId("main").replaceWith(answer.getElementById("main") ?? response.statusText);
+}
+
+// All tabs share one login. Resolves to whether it is still this page's.
+async function isSameUser() {
+  const response = await fetch(new URL("who", root)).catch(() => null);
+  if (response?.status === 401) return location.reload();
+  const name = response?.ok ? await response.json() : null;
+  if (name === null || name === JSON.parse(user)) return true;
+  const notice = Object.assign(document.createElement("main"), { id: "main", className: "dialog", role: "alert" });
+  notice.textContent = `This browser is now logged in as ${name}, from another tab. `;
+  notice.append(Object.assign(document.createElement("a"), { href: new URL(".", root), textContent: `Go on as ${name}` }));
+  document.body.replaceChildren(notice);
+  return false;
 }
 
 const clock = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
@@ -23,18 +42,40 @@ function showLocalTimes(root) {
   }
 }
 
+function markMatches(target) {
+  const matches = JSON.parse(main.dataset.matches);
+  if (!matches.length) return;
+  const spelled = (match) => match.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replaceAll(" ", "\\s+");
+  const pattern = new RegExp(matches.map(spelled).join("|"), "gi");
+  const walker = document.createTreeWalker(target, NodeFilter.SHOW_TEXT);
+  const places = [];
+  while (walker.nextNode() && places.length < 500) {
+    for (const found of walker.currentNode.data.matchAll(pattern)) places.push([walker.currentNode, found]);
+  }
+  for (const [node, found] of places.slice(0, 500).reverse()) {
+    const range = new Range();
+    range.setStart(node, found.index);
+    range.setEnd(node, found.index + found[0].length);
+    range.surroundContents(document.createElement("mark"));
+  }
+}
+
 function showTarget() {
   const target = byId(main.dataset.target);
   const returning = performance.getEntriesByType("navigation")[0]?.type === "back_forward";
   if (!target || returning) return;
   if (target.id === "tail") return scrollTo(0, document.body.scrollHeight);
   target.classList.add("target");
-  target.querySelector("details")?.setAttribute("open", "");
+  target.querySelector("details:not(.source)")?.setAttribute("open", "");
+  markMatches(target);
   target.scrollIntoView();
   target.focus({ preventScroll: true });
+  // After the browser's own jump to the fragment.
+  const match = target.querySelector("mark");
+  if (match) addEventListener("load", () => requestAnimationFrame(() => match.scrollIntoView({ block: "center" })));
 }
 
-// Replace an element, and keep what the reader opened, closed or focused in it.
+// Replace an element, and keep what the reader opened, closed, scrolled to or focused in it.
 function replace(old, fresh) {
   const controls = (root) => [root, ...root.querySelectorAll("summary, a[href]")];
   const focused = document.activeElement;
@@ -45,8 +86,13 @@ function replace(old, fresh) {
     freshDetails.open = details.open;
     freshDetails.dataset.touched = "";
   }
-  if (old.classList.contains("target")) fresh.classList.add("target");
+  const scrolled = [...old.querySelectorAll("pre")].map((pre) => pre.scrollTop);
+  if (old.classList.contains("target")) {
+    fresh.classList.add("target");
+    markMatches(fresh);
+  }
   old.replaceWith(fresh);
+  fresh.querySelectorAll("pre").forEach((pre, index) => (pre.scrollTop = scrolled[index] ?? 0));
   if (hadFocus) {
     const same = (each) => each.tagName === focused.tagName && each.href === focused.href;
     controls(fresh).find(same)?.focus({ preventScroll: true });
@@ -73,11 +119,19 @@ function follow() {
   const address = new URL(main.dataset.live, location.href);
   const status = byId("connection");
   const show = (state) => (status.textContent = status.dataset.state = state);
-  let source, retry;
+  let source, retry, silence;
+  address.searchParams.set("as", JSON.parse(user));
+
+  function heard() {
+    show("Live");
+    clearTimeout(silence);
+    silence = setTimeout(() => show("Delayed"), 7000);
+  }
 
   async function askWhy() {
+    if (!(await isSameUser())) return;
     const response = await fetch(address, { method: "HEAD" }).catch(() => null);
-    if ([401, 404].includes(response?.status)) location.reload();
+    if ([404, 410].includes(response?.status)) location.reload();
     else retry = setTimeout(connect, 3000);
   }
 
@@ -85,14 +139,18 @@ function follow() {
   function connect() {
     source?.close();
     clearTimeout(retry);
-    if (document.hidden) return;
+    clearTimeout(silence);
+    if (document.hidden || !main.isConnected) return;
     source = new EventSource(address);
-    source.onopen = () => show("Live");
+    source.onopen = heard;
+    source.addEventListener("alive", heard);
     source.onmessage = (event) => {
+      heard();
       address.searchParams.set("seen", event.lastEventId);
       apply(JSON.parse(event.data));
     };
     source.onerror = () => {
+      clearTimeout(silence);
       show("Offline");
       if (source.readyState === EventSource.CLOSED) askWhy();
     };
@@ -103,11 +161,14 @@ function follow() {
 }
 
 function move(step) {
+  const onward = document.querySelector(step > 0 ? "[rel=next]" : "[rel=prev]");
+  if (onward && onward === document.activeElement) return onward.click();
   const stops = [...document.querySelectorAll("#items > *, #tail > footer, .rows > li")];
   const current = stops.findIndex((stop) => stop.contains(document.activeElement));
   const firstInView = () => stops.find((stop) => stop.getBoundingClientRect().top > 0);
-  const stop = current < 0 ? firstInView() : stops[current + step];
-  if (!stop) return document.querySelector(step > 0 ? "[rel=next]" : "[rel=prev]")?.focus();
+  const edge = document.activeElement.matches("[rel=next], [rel=prev]") && stops.at(step > 0 ? 0 : -1);
+  const stop = edge || (current < 0 ? firstInView() : stops[current + step]);
+  if (!stop) return onward?.focus();
   (stop.querySelector("summary, a.name") ?? stop).focus({ preventScroll: true });
   stop.scrollIntoView({ block: "nearest" });
 }
@@ -115,7 +176,7 @@ function move(step) {
 const keys = { j: () => move(1), k: () => move(-1), "/": () => byId("search")?.select() };
 
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select")) return;
   if (!Object.hasOwn(keys, event.key)) return;
   event.preventDefault();
   keys[event.key]();
@@ -124,6 +185,10 @@ addEventListener("click", (event) => {
   event.target.closest("summary")?.parentElement.setAttribute("data-touched", "");
 });
 addEventListener("hashchange", logInFromLink);
+// The back/forward cache would show a page again without asking whether that is still allowed.
+addEventListener("pagehide", (event) => event.persisted && document.body.replaceChildren());
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+if (user) document.addEventListener("visibilitychange", () => document.hidden || isSameUser());
 
 logInFromLink();
 showLocalTimes(document);
