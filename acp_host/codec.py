@@ -23,7 +23,7 @@ def loads(data: bytes | str) -> Any:
         try:
             lenient = json.loads(data.decode() if isinstance(data, bytes) else data)
             return orjson.loads(dumps(lenient))
-        except (RecursionError, TypeError):
+        except RecursionError, TypeError:
             raise error from None
 
 

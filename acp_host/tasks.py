@@ -4,9 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 logger = logging.getLogger("acp_host")
 
@@ -20,7 +18,7 @@ class Tasks:
     def __len__(self) -> int:
         return len(self._running)
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._forget)
@@ -47,7 +45,7 @@ class Tasks:
             logger.error("A background task failed", exc_info=error)
 
 
-async def first_of(*works: Awaitable[T]) -> T:
+async def first_of[T](*works: Awaitable[T]) -> T:
     """The outcome of whichever ends first. The others are cancelled."""
     tasks = [asyncio.ensure_future(work) for work in works]
     try:

@@ -60,7 +60,7 @@ def _saved(path: Path) -> str | None:
         raise click.FileError(str(path), error.strerror) from None
 
 
-def _line(item: "FeedItem") -> bytes:
+def _line(item: FeedItem) -> bytes:
     event = item.event
     header = {
         "cursor": item.cursor,

@@ -18,7 +18,7 @@ OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
 
 @contextmanager
-def replacing(path: Path, database: "Database") -> Iterator[IO[bytes]]:
+def replacing(path: Path, database: Database) -> Iterator[IO[bytes]]:
     """A private file that takes the place of `path` only once it is complete."""
     target = path.resolve()
     if str(target) in (database.name, f"{database.name}-wal", f"{database.name}-shm"):

@@ -87,8 +87,8 @@ def rebuild(sessions: tuple[str, ...], db: str | None) -> None:
 
 
 def _check(
-    database: "Database", prefixes: tuple[str, ...], heads: "Heads", *, repair: bool
-) -> Iterator["Verdict"]:
+    database: Database, prefixes: tuple[str, ...], heads: Heads, *, repair: bool
+) -> Iterator[Verdict]:
     from acp_host.store.maintenance.verify import verify
     from acp_host.store.maintenance.worker import all_session_ids, count_events
     from acp_host.store.queries.lookup import resolve
@@ -101,6 +101,6 @@ def _check(
         yield from verify(database, session_ids, heads, advance, repair=repair)
 
 
-def _print(findings: "Sequence[Problem | str]") -> None:
+def _print(findings: Sequence[Problem | str]) -> None:
     for finding in findings:
         click.echo(terminal.safe_line(finding))

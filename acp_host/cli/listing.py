@@ -60,14 +60,14 @@ def list_sessions(
             click.echo("No session matches." if narrowed else "No sessions to list.", err=True)
 
 
-def session_marks(info: "SessionInfo") -> list[str]:
+def session_marks(info: SessionInfo) -> list[str]:
     marks = {"deleted": info.deleted_at, "archived": info.archived_at, "busy": info.busy}
     marks |= {"interrupted": info.state == "interrupted", "waiting": info.state == "waiting"}
     marks |= {"adopted": info.adopted, "fork": bool(info.forked_from)}
     return [name for name, holds in marks.items() if holds]
 
 
-def _cells(info: "SessionInfo") -> list[str]:
+def _cells(info: SessionInfo) -> list[str]:
     title = "".join(f"[{mark}] " for mark in session_marks(info)) + (info.title or "(untitled)")
     directory, name = Path(info.cwd), info.session_id
     if is_screen() and _MINTED_ID.fullmatch(name):

@@ -2,27 +2,25 @@
 
 import gc
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 if TYPE_CHECKING:
     from acp_host.host.host import Host
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
+def option[F: Callable[..., Any]](flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     variable = "ACP_HOST_" + flag.removeprefix("--").upper().replace("-", "_")
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
-def db_option(command: F) -> F:
+def db_option[F: Callable[..., Any]](command: F) -> F:
     what = "A SQLite file or a postgresql:// URL. `acp-host status` prints the default."
     return option("--db", metavar="PATH_OR_URL", help=what)(command)
 
 
-def host_options(command: F) -> F:
+def host_options[F: Callable[..., Any]](command: F) -> F:
     """The options of `make_host`."""
     decorators: list[Callable[[F], F]] = [
         db_option,
@@ -63,7 +61,7 @@ def host_options(command: F) -> F:
 
 def make_host(
     db: str | None, backend: str | None, agent_command: tuple[str, ...], **settings: Any
-) -> "Host":
+) -> Host:
     import logging
 
     from acp_host.backends.errors import SpecError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import click
 
-from acp_host.cli.options import F, db_option, option
+from acp_host.cli.options import db_option, option
 from acp_host.cli.terminal import open_existing, quiet_in_closed_pipe
 from acp_host.cli.times import When
 
@@ -34,7 +34,7 @@ class _Turns(click.ParamType[range]):
         raise click.BadParameter(f"{value!r} is not a turn or a range, such as 3, 2-5 or 4-")
 
 
-def reading_options(command: F) -> F:
+def reading_options[F: Callable[..., Any]](command: F) -> F:
     """`--db`, `--json`, and the options of `make_filter`."""
     decorators: list[Callable[[F], F]] = [
         option("--cwd", metavar="DIR", help="Only sessions in this directory, or inside it."),
@@ -58,7 +58,7 @@ def reading_options(command: F) -> F:
     return command
 
 
-def make_filter(message_id: str | None, **given: Any) -> "Filter":
+def make_filter(message_id: str | None, **given: Any) -> Filter:
     from acp_host.store.queries.filters import Filter
 
     wanted = Filter(message_id=message_id and message_id.strip(), **given)
@@ -68,13 +68,13 @@ def make_filter(message_id: str | None, **given: Any) -> "Filter":
 
 
 @contextmanager
-def reading(db: str | None) -> Iterator[tuple["Database", "Connection"]]:
+def reading(db: str | None) -> Iterator[tuple[Database, Connection]]:
     with quiet_in_closed_pipe(), open_existing(db) as database, unhurried(database) as conn:
         yield database, conn
 
 
 @contextmanager
-def unhurried(database: "Database") -> Iterator["Connection"]:
+def unhurried(database: Database) -> Iterator[Connection]:
     """A connection with no transaction: output may wait in a pager for hours.
 
     A snapshot held that long would keep SQLite's WAL growing, and `purge` from emptying it.

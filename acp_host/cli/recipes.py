@@ -19,7 +19,7 @@ class Recipe(NamedTuple):
     directory: str | None  # in which their relative paths and module names were meant
 
     @classmethod
-    def here(cls, backend: str | None, agent_command: tuple[str, ...]) -> "Recipe":
+    def here(cls, backend: str | None, agent_command: tuple[str, ...]) -> Recipe:
         built_in = not agent_command and (backend or "echo").partition(":")[0] in ("echo", "model")
         words = ["--", *agent_command] if agent_command else ["--backend", backend or "echo"]
         return cls(words, None if built_in else os.getcwd())
@@ -34,7 +34,7 @@ def save(database: str, name: str, recipe: Recipe) -> None:
 def load(database: str, name: str) -> Recipe | None:
     try:
         return Recipe(**loads(_path(database, name).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return None
 
 

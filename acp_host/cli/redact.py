@@ -60,7 +60,7 @@ def redact(session: str | None, db: str | None, everything: bool, yes: bool) -> 
     _report(findings)
 
 
-def _scope(database: "Database", session_id: str | None) -> list[str]:
+def _scope(database: Database, session_id: str | None) -> list[str]:
     from acp_host.store.maintenance.redact import family
     from acp_host.store.maintenance.worker import all_session_ids
 
@@ -70,7 +70,7 @@ def _scope(database: "Database", session_id: str | None) -> list[str]:
         return family(conn, session_id)
 
 
-def _read_texts() -> "Texts":
+def _read_texts() -> Texts:
     from acp_host.conversation.redaction import LONGEST_INPUT, Texts
 
     try:
@@ -83,7 +83,7 @@ def _read_texts() -> "Texts":
         raise click.ClickException(str(error)) from None
 
 
-def _confirm(findings: "Iterable[Finding]", at_terminal: bool) -> None:
+def _confirm(findings: Iterable[Finding], at_terminal: bool) -> None:
     for each in findings:
         found = each.failure or counted(each.occurrences, "occurrence")
         click.echo(safe_line(f"{each.session_id}  {found}"), err=True)
@@ -92,7 +92,7 @@ def _confirm(findings: "Iterable[Finding]", at_terminal: bool) -> None:
     click.confirm("Remove the text for good?", abort=True, err=True)
 
 
-def _report(findings: "list[Finding]") -> None:
+def _report(findings: list[Finding]) -> None:
     problems = [f"Not redacted: {each.failure}" for each in findings if each.failure]
     for each in findings:
         if each.occurrences:

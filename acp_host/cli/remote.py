@@ -2,16 +2,18 @@
 
 import os
 import signal
+from collections.abc import Callable
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from acp_host.cli.options import F, option
+from acp_host.cli.options import option
 
 _OWN: tuple[str, ...] = ("url", "remote_dir")
 
 
-def remote_options(command: F) -> F:
+def remote_options[F: Callable[..., Any]](command: F) -> F:
     url = option(
         "--url",
         metavar="URL",

@@ -107,7 +107,7 @@ def purge(
         sys.exit(1)
 
 
-def _confirm(chosen: "Chosen") -> None:
+def _confirm(chosen: Chosen) -> None:
     for row in chosen[:_LISTED]:
         described = f"{row.session_id}  {counted(row.head, 'event')}  {row.title or ''}"
         click.echo(safe_line(described), err=True)

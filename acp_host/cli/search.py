@@ -75,7 +75,7 @@ def search(
         click.echo("Nothing matches.", err=True)
 
 
-def _print(hits: list["Hit"]) -> None:
+def _print(hits: list[Hit]) -> None:
     page = standard_page()
     for _, of_session in groupby(hits, lambda hit: hit.session_id):
         page.gap()
@@ -91,7 +91,7 @@ def _print(hits: list["Hit"]) -> None:
             page.line(("    ", ""), *_highlighted(hit))
 
 
-def _highlighted(hit: "Hit") -> Iterator[Span]:
+def _highlighted(hit: Hit) -> Iterator[Span]:
     done = 0
     for start, end in hit.matches:
         yield hit.snippet[done:start], ""

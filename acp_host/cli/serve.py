@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from acp_host.cli.options import F, host_options, make_host, option
+from acp_host.cli.options import host_options, make_host, option
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -22,7 +22,7 @@ def _listed(ctx: click.Context, param: click.Parameter, values: tuple[str, ...])
     return [item for value in values for item in value.replace(",", " ").split()]
 
 
-def _limit(flag: str, default: int, meaning: str) -> Callable[[F], F]:
+def _limit[F: Callable[..., Any]](flag: str, default: int, meaning: str) -> Callable[[F], F]:
     kind = click.IntRange(1)
     return option(flag, type=kind, default=default, show_default=True, metavar="N", help=meaning)
 

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Final, Self, TypeVar
+from typing import Final, Self
 
 import click
 
@@ -47,8 +47,6 @@ from acp_host.store.queries.spending import spending_of
 from acp_host.store.queries.transcript import Act, Ask, Item, TurnEnd, TurnInfo, TurnStart
 from acp_host.store.queries.usage import of_session
 from acp_host.store.sessions import SessionInfo, head_of, info_at, state_at
-
-T = TypeVar("T", Item, Entry)
 
 _FOLLOW_TIMEOUT: Final = 0.5
 _VERDICT_STYLES: Final = {"allowed": "green", "rejected": "red"}
@@ -110,7 +108,7 @@ class Subject:
             raise click.ClickException("The session has been purged")
         return head
 
-    def _tracked(self, things: Iterable[T]) -> Iterator[T]:
+    def _tracked[T: (Item, Entry)](self, things: Iterable[T]) -> Iterator[T]:
         if not _goes_to_a_file():  # a bar would get in the way of the text, or of a pager
             yield from things
         else:

@@ -30,7 +30,7 @@ def status(db: str | None, as_json: bool) -> None:
         _show(report)
 
 
-def activity_in(db: str | None) -> "Json":
+def activity_in(db: str | None) -> Json:
     from acp_host.cli.terminal import open_existing
     from acp_host.locations import default_log
     from acp_host.store import activity
@@ -46,7 +46,7 @@ def activity_in(db: str | None) -> "Json":
     return {"database": name, "log": str(default_log()), "hosts": hosts, "sessions": sessions}
 
 
-def _show(report: "Json") -> None:
+def _show(report: Json) -> None:
     from datetime import UTC, datetime
 
     from acp_host.cli.times import local_time
@@ -95,4 +95,4 @@ def _table(records: Iterable[dict[str, Any]]) -> None:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         click.echo()
         for row in rows:
-            _line("  ".join(map(str.ljust, row, widths)))
+            _line("  ".join(map(str.ljust, row, widths, strict=True)))

@@ -83,7 +83,7 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
             bar.stop()
 
 
-def open_existing(db: str | None, to_erase: bool = False) -> "Database":
+def open_existing(db: str | None, to_erase: bool = False) -> Database:
     """Open the database that `--db` names, never creating one. Use it in a `with` block."""
     from acp_host.locations import default_database
     from acp_host.store.opening import open_database

@@ -40,7 +40,7 @@ def parse_time(text: str, *, end: bool = False, now: datetime | None = None) -> 
         return _moment(words, end, now).astimezone(UTC)
     except _AmbiguousError as error:
         raise ValueError(f"{text!r} {error}") from None
-    except (ValueError, OverflowError, OSError):
+    except ValueError, OverflowError, OSError:
         raise ValueError(f"{text!r} is not a time or an age; {_EXAMPLES}") from None
 
 

@@ -25,7 +25,7 @@ def token() -> None:
     help="A user has their own sessions, an auditor reads all, and an admin may change all.",
 )
 @db_option
-def create(name: str, role: "Role", db: str | None) -> None:
+def create(name: str, role: Role, db: str | None) -> None:
     """Print a new token for NAME. Tokens with the same name share their sessions."""
     from acp_host.locations import default_database
     from acp_host.store import tokens

@@ -53,7 +53,7 @@ def export(
         out.writelines(stack.enter_context(closing(pieces or _document(database, session, form))))
 
 
-def _json_lines(database: "Database", prefix: str | None) -> Generator[bytes, None, None]:
+def _json_lines(database: Database, prefix: str | None) -> Generator[bytes]:
     from acp_host.store.maintenance.exporting import export_all, export_session
     from acp_host.store.maintenance.worker import count_events
     from acp_host.store.queries.lookup import resolve
@@ -68,7 +68,7 @@ def _json_lines(database: "Database", prefix: str | None) -> Generator[bytes, No
             yield from map(terminal.safe_json, export_session(database, session_id, advance))
 
 
-def _document(database: "Database", prefix: str | None, form: str) -> Generator[bytes, None, None]:
+def _document(database: Database, prefix: str | None, form: str) -> Generator[bytes]:
     from acp_host.store.queries.lookup import resolve
 
     if form == "html":

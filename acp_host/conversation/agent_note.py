@@ -17,7 +17,7 @@ class AgentNote(NamedTuple):
     turns: int  # how many of the log's turns the agent has in its context
 
     @classmethod
-    def read(cls, value: Any) -> "AgentNote | None":
+    def read(cls, value: Any) -> AgentNote | None:
         fields = value if isinstance(value, dict) else {}
         session, agent, agent_id, turns = map(fields.get, cls._fields)
         if isinstance(agent, list) and len(agent) == 2:  # format 0001: the program, and its name

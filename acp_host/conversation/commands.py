@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Final
 from acp_host.codec import Json
 from acp_host.conversation.facts import Held
 
-KINDS: Final[dict[str, type["Command"]]] = {}
+KINDS: Final[dict[str, type[Command]]] = {}
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ class Run:
             raw = opening + encoded + CLOSING
             yield Event(seq, self.at, self.turn, message_id, self.actor, update, raw)
 
-    def after(self, seq: int) -> "Run":
+    def after(self, seq: int) -> Run:
         """The chunks that follow `seq`."""
         if seq < self.seq:
             return self

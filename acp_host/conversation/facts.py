@@ -1,14 +1,10 @@
 """The fields of the host's own events. Writers are checked against these, and so is an import."""
 
 from collections.abc import Callable
-from typing import Any, Final, NotRequired, ParamSpec
-
-from typing_extensions import TypedDict  # the one that pydantic can read on Python 3.11
+from typing import Any, Final, NotRequired, TypedDict
 
 from acp_host.codec import Json
 from acp_host.conversation.events import Fact
-
-P = ParamSpec("P")
 
 FIELDS: Final[dict[str, Any]] = {}  # each kind's type
 
@@ -116,7 +112,7 @@ class Redacted(TypedDict):
     events: list[list[int]]  # the first and the last sequence number of each stretch
 
 
-def _writer(kind: str, fields: Callable[P, object]) -> Callable[P, Json]:
+def _writer[**P](kind: str, fields: Callable[P, object]) -> Callable[P, Json]:
     def write(*_: P.args, **given: P.kwargs) -> Json:
         return {"sessionUpdate": kind, **given}
 

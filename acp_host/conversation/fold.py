@@ -160,16 +160,16 @@ class Entity:
     _tail: list[Any] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
-    def begun_by(cls, key: Key, entry: Entry) -> "Entity":
+    def begun_by(cls, key: Key, entry: Entry) -> Entity:
         return cls(*key, entry.seq, entry.seq - 1, entry.turn, entry.at, entry.at)
 
-    def unborn(self) -> "Entity":
+    def unborn(self) -> Entity:
         """This entity before its first event."""
         return Entity(
             *self.key, self.seq, self.seq - 1, self.turn, self.at, self.at, {}, self.audit
         )
 
-    def copy(self) -> "Entity":
+    def copy(self) -> Entity:
         return replace(self, fields=self.update.copy(), _tail=[])
 
     @property
@@ -303,7 +303,7 @@ def as_refused(update: Json) -> Json:
 def decode_output(data: Any) -> bytes:
     try:
         return b64decode(data)
-    except (binascii.Error, TypeError, ValueError):
+    except binascii.Error, TypeError, ValueError:
         return b""
 
 

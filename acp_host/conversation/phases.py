@@ -18,7 +18,7 @@ class Phase(Enum):
     STOPPING = auto()  # the same, for good
     STOPPED = auto()
 
-    def after(self, step: "Step") -> "Phase":
+    def after(self, step: Step) -> Phase:
         return _TRANSITIONS[self].get(step, self)
 
     @property

@@ -42,7 +42,7 @@ def _rates(model: str, day: int) -> tuple[float, ...] | None:
                 calc_price(usage, reference, provider_id=provider_id, genai_request_timestamp=when)
                 for usage in samples
             ]
-        except (LookupError, ValueError):
+        except LookupError, ValueError:
             continue
         return tuple(float(price.total_price) / _SAMPLE for price in prices)
     return None

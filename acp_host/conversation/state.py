@@ -127,7 +127,7 @@ class State:
             and is_id(item.get(id_field))
         ]
 
-    def copy(self) -> "State":
+    def copy(self) -> State:
         return replace(self)
 
     def as_json(self) -> Json:

@@ -74,7 +74,7 @@ class Client:
     extra: Json = field(default_factory=dict)  # the other params of its `initialize`
 
     @classmethod
-    def read(cls, version: int, info: Json, capabilities: Json, params: Json) -> "Client":
+    def read(cls, version: int, info: Json, capabilities: Json, params: Json) -> Client:
         gates = _GATES | _V1_GATES if version == 1 else _GATES
         features = {name for name, path in gates.items() if advertises(capabilities, *path)}
         meta = capabilities.get("_meta")
@@ -168,7 +168,7 @@ class Capabilities:
     agent: Agent | None = None  # for the host: set if the backend is a wrapped agent
 
     @classmethod
-    def read(cls, version: int, result: Json, names: tuple[str, ...]) -> "Capabilities":
+    def read(cls, version: int, result: Json, names: tuple[str, ...]) -> Capabilities:
         """What an agent offers, from the result of its `initialize`."""
         v1 = version == 1
         offered = unadvertised(_object(result.get("agentCapabilities" if v1 else "capabilities")))

@@ -33,14 +33,14 @@ class RpcError(Exception):
         return error | {"data": self.data} if has_data else error
 
     @classmethod
-    def from_json(cls, error: Any) -> "RpcError":
+    def from_json(cls, error: Any) -> RpcError:
         fields = error if isinstance(error, dict) else {}
         code = fields.get("code")
         message = str(fields.get("message", "The peer reported an error"))
         return cls(code if type(code) is int else INTERNAL_ERROR, message, fields.get("data"))
 
     @classmethod
-    def describing(cls, error: BaseException) -> "RpcError":
+    def describing(cls, error: BaseException) -> RpcError:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, RpcError):

@@ -4,7 +4,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from acp_host.codec import Json, dumps, holds_more_values, loads
 from acp_host.protocol.errors import INVALID_REQUEST, PARSE_ERROR, RpcError
@@ -13,7 +13,6 @@ MAX_FRAME_BYTES: Final = 64 * 1024 * 1024
 MAX_FRAME_VALUES: Final = 1_000_000  # once parsed, a value of two bytes can take a hundred
 
 RequestId = int | str | None
-T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -129,7 +128,7 @@ class LineDecoder:
             messages.append(_invalid(None, f"The message is over the {self._limit}-byte limit"))
 
 
-class Unanswered(dict[RequestId, T]):
+class Unanswered[T](dict[RequestId, T]):
     """The requests that one end has sent, each with whatever waits for its response."""
 
     def __init__(self) -> None:

@@ -47,7 +47,7 @@ class Tip:
     def state(self) -> State:
         return self.projector.state
 
-    def return_to(self, stored: "Tip") -> None:
+    def return_to(self, stored: Tip) -> None:
         """Forget what an append that was rolled back has done. The lease stays its own."""
         self.key, self.chain, self.unlisted = stored.key, stored.chain, stored.unlisted
         self.encoder, self.projector = stored.encoder, stored.projector

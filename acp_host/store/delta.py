@@ -29,7 +29,7 @@ class Version:
         """Each top-level field as `"name":value`."""
         return {name: dumps_text({name: value})[1:-1] for name, value in self.update.items()}
 
-    def difference_from(self, base: "Version") -> str | None:
+    def difference_from(self, base: Version) -> str | None:
         """The difference, if storing it is worthwhile."""
         if base.depth >= _MAX_DEPTH:
             return None

@@ -117,7 +117,7 @@ def unpacked(packed: str, times: str | None) -> list[tuple[int, list[str]]]:
     if not times:
         return [(0, texts)]
     found, start = [], 0
-    for spelling, same in groupby(map(str.__add__, times[::2], times[1::2])):
+    for spelling, same in groupby(map(str.__add__, times[::2], times[1::2], strict=True)):
         end = start + len([*same])
         found.append((_DISTANCES[spelling], texts[start:end]))
         start = end

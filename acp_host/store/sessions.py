@@ -68,7 +68,7 @@ class SessionInfo:
     forked_from: str | None
 
     @classmethod
-    def from_row(cls, row: Any, is_abandoned: bool) -> "SessionInfo":
+    def from_row(cls, row: Any, is_abandoned: bool) -> SessionInfo:
         return cls(
             row.session_id,
             row.cwd,

@@ -57,7 +57,7 @@ _INDEX = Statement(
     )
 )
 _search = table("search", column("rowid"), column("search"))
-_opened: "WeakSet[Sqlite]" = WeakSet()
+_opened: WeakSet[Sqlite] = WeakSet()
 
 
 def is_database_file(path: Path) -> bool:

@@ -57,7 +57,7 @@ class Files:
             if known := self._known.get(path):
                 try:
                     found = os.stat(path)
-                except (FileNotFoundError, NotADirectoryError):
+                except FileNotFoundError, NotADirectoryError:
                     self.are_lost = True
                     return
                 self.are_lost |= (found.st_dev, found.st_ino) != known

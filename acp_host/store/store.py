@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, Final, Self, TypeVar
+from typing import Any, Final, Self
 
 import anyio.to_thread
 from sqlalchemy import Connection, select
@@ -31,8 +31,6 @@ from acp_host.store.opening import open_database
 from acp_host.store.sessions import PAGE_SIZE, SessionPage, load_tip
 from acp_host.store.watcher import TICK, Watcher
 from acp_host.store.writer import Writer
-
-T = TypeVar("T")
 
 _RETIRED_AT_ONCE: Final = 32
 _READERS: Final = 8
@@ -238,7 +236,7 @@ class Store:
 
     # For the layers above.
 
-    async def reading(self, query: Callable[[Connection], T]) -> T:
+    async def reading[T](self, query: Callable[[Connection], T]) -> T:
         """Run a function on a snapshot of the database, off the event loop."""
 
         def run() -> T:
@@ -247,14 +245,14 @@ class Store:
 
         return await self._in_thread(run)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
+    async def _in_thread[T](self, work: Callable[[], T]) -> T:
         self._check_open()
         return await anyio.to_thread.run_sync(work, limiter=self._threads)
 
     async def changed_since(self, position: int | None) -> tuple[int, set[int] | None]:
         return await self._in_thread(lambda: changed_since(self.database, position))
 
-    async def working(self, job: Callable[[Database], T]) -> T:
+    async def working[T](self, job: Callable[[Database], T]) -> T:
         """Run a long job, which takes its own transactions, off the event loop."""
         self._check_open()
         return await anyio.to_thread.run_sync(job, self.database, limiter=self._job_threads)
@@ -269,7 +267,7 @@ class Store:
             await self._in_thread(lambda: ensure_schema(self.database, create=True))
             self.database.is_resting = False
 
-    async def writing(self, change: Callable[[Connection], T]) -> T:
+    async def writing[T](self, change: Callable[[Connection], T]) -> T:
         """Run a function in a transaction, off the event loop."""
 
         def run() -> T:

@@ -80,7 +80,7 @@ def terms(text: str) -> list[str]:
         parts = unspaced().split(" ".join(set(normalized(text).split())))
         found = set(WORD.findall(" ".join(parts[::2])))
         for stretch in WORD.findall(" ".join(parts[1::2])):
-            found.update(stretch, map(str.__add__, stretch, stretch[1:]))
+            found.update(stretch, map(str.__add__, stretch, stretch[1:], strict=False))
     if max(map(len, found), default=0) > _MAX_TERM_LENGTH:
         found = {word[:_MAX_TERM_LENGTH] for word in found}
     return list(found)

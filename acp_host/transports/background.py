@@ -68,7 +68,7 @@ def main() -> None:
 
 
 class _Server:
-    def __init__(self, host: "Host", plan: Plan, address: Path, started_ns: int) -> None:
+    def __init__(self, host: Host, plan: Plan, address: Path, started_ns: int) -> None:
         self._host = host
         self._plan = plan
         self._address = address
@@ -153,7 +153,7 @@ class _Server:
             await anyio.wait_readable(listener)
             try:
                 self._clients.spawn(self._serve(listener.accept()[0]))
-            except (BlockingIOError, ConnectionError):
+            except BlockingIOError, ConnectionError:
                 pass
             except OSError as error:  # out of descriptors, which running work must survive
                 logger.warning("Could not accept a connection: %s", error)

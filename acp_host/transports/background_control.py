@@ -40,7 +40,7 @@ def stop(sockets: Iterable[str]) -> tuple[int, list[str]]:
         for socket in sockets:
             try:
                 stopping[socket] = links.enter_context(closing(relay.greet(socket, relay.STOP)[0]))
-            except (FileNotFoundError, ConnectionError):
+            except FileNotFoundError, ConnectionError:
                 pass  # it has ended, or is about to
             except OSError:
                 stuck.append(socket)

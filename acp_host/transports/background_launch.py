@@ -32,7 +32,7 @@ _HOST_PROGRAM: Final = (
 class Plan:
     """What a new host is told. It goes over a socket, as a database's URL can hold a password."""
 
-    make_host: Callable[[], "Host"]
+    make_host: Callable[[], Host]
     idle: float
     log: Path
     needs_directory: bool  # whether the editor's directory has a bearing on the host

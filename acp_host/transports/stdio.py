@@ -50,7 +50,7 @@ def reserved() -> Iterator[None]:
         _reserved.reset(token)
 
 
-def run_stdio(host: "Host") -> None:
+def run_stdio(host: Host) -> None:
     if _reserved.get():
         raise ReservedError(
             "The backend's module calls run_stdio() when it is imported. "
@@ -72,7 +72,7 @@ def run(main: Coroutine[Any, Any, None]) -> None:
         loop.close()
 
 
-def stop_on_signals(host: "Host") -> None:
+def stop_on_signals(host: Host) -> None:
     loop = asyncio.get_running_loop()
     # Windows has no such handlers, and only the main thread may set them.
     with suppress(NotImplementedError, RuntimeError, ValueError):
@@ -80,7 +80,7 @@ def stop_on_signals(host: "Host") -> None:
             loop.add_signal_handler(number, lambda: host.tasks.spawn(host.stop()))
 
 
-async def _serve(host: "Host", incoming: int, outgoing: int) -> None:
+async def _serve(host: Host, incoming: int, outgoing: int) -> None:
     async with host:
         stop_on_signals(host)
         await host.serve(read_chunks(incoming), Sink(outgoing).send)

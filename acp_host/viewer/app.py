@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
-from typing import Final, TypeVar
+from typing import Final
 from urllib.parse import parse_qsl, quote
 
 import anyio
@@ -36,7 +36,6 @@ from acp_host.viewer.pages import Changes
 from acp_host.viewer.rendering import asset, templates
 from acp_host.viewer.visit import Visit
 
-T = TypeVar("T")
 Refresh = Callable[[int | None, Visit], Changes]
 
 logger = logging.getLogger(__name__)
@@ -138,7 +137,7 @@ class _Viewer:
         self.logins.log_out(request, response)
         return response
 
-    async def _read(self, request: Request, read: Callable[[Visit], T]) -> T:
+    async def _read[T](self, request: Request, read: Callable[[Visit], T]) -> T:
         """The only way to the database, so that nothing is read for an unchecked caller."""
         caller, database = await self._caller(request), self._store.database
         rest = request.query_params, not bearer_token(request)
@@ -206,7 +205,7 @@ class _Viewer:
                 started = monotonic()
                 try:
                     changes = await self._read(request, partial(refresh, changes.seen))
-                except (HTTPException, StoreError):
+                except HTTPException, StoreError:
                     return
                 took = monotonic() - started
 

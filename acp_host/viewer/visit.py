@@ -82,7 +82,7 @@ class Visit:
             return datetime.combine(
                 date.fromisoformat(given) + timedelta(later), time()
             ).astimezone()
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             raise HTTPException(400, f"“{name}” must be a date, such as 2027-01-02.") from None
 
     def session(self) -> Standing:

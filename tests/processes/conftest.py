@@ -52,7 +52,7 @@ def sharing(connect, tmp_path):
     def sharing(db, *versions, options=()):
         command = stdio_command(db, *options, backend=SPEC)
         wires = [ProcessWire(command, cwd=tmp_path) for _ in versions]  # they start side by side
-        first, *others = map(connect, wires, versions)
+        first, *others = map(connect, wires, versions, strict=True)
         session = first.new_session()
         for client in others:
             client.load(session)

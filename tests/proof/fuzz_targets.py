@@ -179,7 +179,7 @@ class Targets:
             number = turn if turn and choices.below(8) < 7 else None
             try:
                 raw = dumps(loads(json.dumps(update)))
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 return  # too deep to be written at all
             chain = extend_chain(chain, Event(seq, at, number, message, None, CREATED, raw))
             line = {"seq": seq, "at": time, "turn": number, "messageId": message}

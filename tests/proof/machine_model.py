@@ -23,7 +23,7 @@ CHUNKS = 6
 class Prompt:
     name: str  # its text, its idempotency key, and the title of its question and its tool call
     script: str
-    session: "Session"
+    session: Session
     attempts: list = field(default_factory=list)
     choices: set = field(default_factory=set)  # (client's name, option's kind)
     released: threading.Event = field(default_factory=threading.Event)
@@ -40,7 +40,7 @@ class Prompt:
 @dataclass(eq=False)
 class Session:
     id: str
-    source: "Session | None" = None
+    source: Session | None = None
     least_inherited: int = 0
     turns: int = 0  # when things were last quiet
     interrupted: bool = False  # by a cancel, close or delete since then

@@ -31,8 +31,8 @@ def why_not():
     if not all(shutil.which(program, path=_ADMIN_PATH) for program in ("node", "unshare", "ip")):
         return "Node, unshare or ip is not installed"
     version = subprocess.run(["node", "--version"], capture_output=True, text=True).stdout
-    if int(version[1:].partition(".")[0]) < 22:
-        return "The published agents need Node 22 or later"
+    if int(version[1:].partition(".")[0]) < 26:
+        return "The tests need Node 26 or later"
     if subprocess.run(
         [*_UNSHARE, "true"], env={"PATH": _ADMIN_PATH}, capture_output=True
     ).returncode:

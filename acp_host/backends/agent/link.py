@@ -192,7 +192,7 @@ class Link:
                         self._serve(message)
                     elif isinstance(message, Malformed) and data:  # else a crash cut it short
                         self._skip(message)
-                except (EndedError, StoreError):
+                except EndedError, StoreError:
                     pass  # the host has ended that session, and has said why
                 except MISSHAPEN as error:
                     why = self.redactor.clean(repr(error))
@@ -223,7 +223,7 @@ class Link:
         async def answer(work: Callable[[], Awaitable[Any]]) -> None:
             try:
                 self._write(jsonrpc.result_frame(request.id, await work()))
-            except (asyncio.CancelledError, EndedError):
+            except asyncio.CancelledError, EndedError:
                 refuse(RpcError(CANCELLED, "The request was cancelled"))
             except Exception as error:
                 refuse(error)

@@ -41,7 +41,7 @@ class Process:
     @classmethod
     async def start(
         cls, command: Sequence[str], env: Mapping[str, str], redactor: Redactor
-    ) -> "Process":
+    ) -> Process:
         """Raises OSError if it cannot be started."""
         redactor.add_environment(env)
         redactor.add_arguments(command)

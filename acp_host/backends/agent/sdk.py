@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from annotationlib import Format
 from collections.abc import Callable
 from inspect import signature
 from typing import Any, Final
@@ -43,7 +44,11 @@ class SdkAgent(AgentBackend):
 
 def _is_v2(agent: Any) -> bool:
     inherited = any(base.__module__.startswith("acp.experimental.v2") for base in type(agent).mro())
-    return inherited or "info" in signature(agent.initialize).parameters
+    # As text, because an annotation may name something that is imported only for type checkers.
+    return (
+        inherited
+        or "info" in signature(agent.initialize, annotation_format=Format.STRING).parameters
+    )
 
 
 class _Transport:

@@ -83,7 +83,7 @@ class WrappedAgent(AgentBackend):
             kept = loads(self._cache_file(peer).read_bytes())
             earlier = read_handshake(dict(kept["result"]), self.nameless)
             fingerprint = kept["fingerprint"]
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError, ValueError, KeyError, TypeError:
             return await super().handshake(peer)
         if fingerprint != self._fingerprint(peer):
             with suppress(RpcError, TimeoutError):

@@ -43,7 +43,7 @@ class Settings(Protocol):
 
 class Answer:
     def __init__(
-        self, backend: Settings, turn: Turn, choice: Choice, servers: list["McpServer"]
+        self, backend: Settings, turn: Turn, choice: Choice, servers: list[McpServer]
     ) -> None:
         self._backend = backend
         self._turn = turn
@@ -66,7 +66,7 @@ class Answer:
             return "max_tokens"
         except ai.UsageLimitExceeded:
             return "max_turn_requests"
-        except (StoreError, EndedError):
+        except StoreError, EndedError:
             raise
         except Exception as error:
             name = self._observer.model.model_name if self._observer.model else "The model"

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.backends.errors import SpecError
 from acp_host.backends.model.providers import parse_models
@@ -20,15 +20,13 @@ if TYPE_CHECKING:
     from pydantic_ai.models import Model
 
 
-T = TypeVar("T")
-
 WINDOW_VARIABLE: Final = "ACP_HOST_CONTEXT_WINDOW"
 _SMALLEST_WINDOW: Final = 512
 _MODES: Final = {"ask": "Ask before each tool call", "auto": "Run tools without asking"}
 _THINKING: Final = {name: name.title() for name in ("default", "off", "low", "medium", "high")}
 
 
-def from_spec(spec: str) -> "ModelBackend":
+def from_spec(spec: str) -> ModelBackend:
     """The backend for `PROVIDER:NAME`, or for several of those with commas between."""
     models = parse_models(spec)
     if not all(map(find_spec, ("pydantic_ai", "mcp", "openai", "anthropic"))):
@@ -50,9 +48,9 @@ class ModelBackend(Backend):
 
     def __init__(
         self,
-        agent: "AbstractAgent[Any, Any] | None" = None,
+        agent: AbstractAgent[Any, Any] | None = None,
         *,
-        models: Sequence["str | Model"] = (),
+        models: Sequence[str | Model] = (),
         deps: Callable[[Turn], Any] | None = None,
         trusted_tools: Collection[str] = (),
         context_window: int | None = None,
@@ -89,7 +87,7 @@ class ModelBackend(Backend):
         return (self.agent and self.agent.name) or "model"
 
     @asynccontextmanager
-    async def open(self, session: Session) -> AsyncIterator["Resources"]:
+    async def open(self, session: Session) -> AsyncIterator[Resources]:
         LOADER.submit(_load)  # while the user types
         async with AsyncExitStack() as stack:
             yield Resources(session, stack)

@@ -36,7 +36,7 @@ for _name in ("mcp.client", "mcp.shared"):
         logging.getLogger(_name).setLevel(logging.CRITICAL)
 
 
-async def close_all(servers: Iterable["McpServer"]) -> None:
+async def close_all(servers: Iterable[McpServer]) -> None:
     await asyncio.gather(*(server.close() for server in servers))
 
 
@@ -95,7 +95,7 @@ class McpServer:
             await asyncio.wait([task])
             self._task = None
 
-    async def _stay_connected(self, started: "asyncio.Future[Client]") -> None:
+    async def _stay_connected(self, started: asyncio.Future[Client]) -> None:
         try:
             async with AsyncExitStack() as stack:
                 client = await stack.enter_async_context(Client(self._transport(stack), cache=None))

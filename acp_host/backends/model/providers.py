@@ -71,7 +71,7 @@ class Endpoint:
     official: bool
 
     @classmethod
-    def find(cls, model: str, env: Mapping[str, str]) -> "Endpoint":
+    def find(cls, model: str, env: Mapping[str, str]) -> Endpoint:
         provider_name, _, name = model.partition(":")
         provider = PROVIDERS[provider_name]
         prefix = provider.prefix
@@ -94,7 +94,7 @@ class Endpoint:
         api = "chat" if provider_name == "openai" and not official else provider.api
         return cls(api, prefix, name, url, key, official)
 
-    def connect(self) -> tuple["Model", "AsyncClient"]:
+    def connect(self) -> tuple[Model, AsyncClient]:
         """The model, and the client to close after it. This imports an SDK, so use a thread."""
         import httpx2
 
@@ -109,7 +109,7 @@ class Endpoint:
         _ = model.profile  # loads the table of context windows
         return model, http
 
-    def _anthropic(self, access: dict[str, Any]) -> "Model":
+    def _anthropic(self, access: dict[str, Any]) -> Model:
         from pydantic_ai.models.anthropic import AnthropicModel
         from pydantic_ai.providers.anthropic import AnthropicProvider
 
@@ -117,7 +117,7 @@ class Endpoint:
         _ = provider.client.beta.messages  # imported on first use
         return AnthropicModel(self.name, provider=provider, settings={"cache": True})
 
-    def _openai(self, access: dict[str, Any]) -> "Model":
+    def _openai(self, access: dict[str, Any]) -> Model:
         from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
         from pydantic_ai.profiles.openai import OpenAIModelProfile
         from pydantic_ai.providers.ollama import OllamaProvider
@@ -137,7 +137,7 @@ class Endpoint:
         profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
         return OpenAIChatModel(self.name, provider=provider, profile=profile)
 
-    async def served_window(self, http: "AsyncClient") -> int | None:
+    async def served_window(self, http: AsyncClient) -> int | None:
         """The context size that a compatible server was started with, if it says."""
         import httpx2
 
@@ -150,5 +150,5 @@ class Endpoint:
             (entry,) = [m for m in listed["data"] if m["id"] == self.name] or listed["data"]
             size = entry.get("max_model_len") or entry.get("context_length")
             return int(size or entry["meta"]["n_ctx"]) or None
-        except (httpx2.HTTPError, ValueError, LookupError, TypeError):
+        except httpx2.HTTPError, ValueError, LookupError, TypeError:
             return None

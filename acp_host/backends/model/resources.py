@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Final, TypeVar
+from typing import TYPE_CHECKING, Final
 
 from acp_host.backends.model.providers import Endpoint
 from acp_host.backends.redaction import Redactor
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from acp_host.backends.model.mcp_servers import McpServer
 
-T = TypeVar("T")
 
 # One thread, because two that import the same packages can see them half made.
 LOADER: Final = ThreadPoolExecutor(1, "acp-host-model")
@@ -27,7 +26,7 @@ LOADER: Final = ThreadPoolExecutor(1, "acp-host-model")
 class Choice:
     """The model for a turn. None is the agent's own."""
 
-    model: "Model | None"
+    model: Model | None
     window: int | None
     endpoint: Endpoint | None = None
 
@@ -56,7 +55,7 @@ class Resources:
             self._choices[name] = Choice(model, window, endpoint)
         return self._choices[name]
 
-    async def mcp_servers(self) -> list["McpServer"]:
+    async def mcp_servers(self) -> list[McpServer]:
         if self._session.mcp_servers and not self._servers:
             await off_loop(lambda: import_module(f"{__package__}.mcp_servers"))
             from acp_host.backends.model.mcp_servers import McpServer, close_all
@@ -67,5 +66,5 @@ class Resources:
         return self._servers
 
 
-async def off_loop(work: Callable[[], T]) -> T:
+async def off_loop[T](work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(LOADER.submit(work))

@@ -23,7 +23,7 @@ class Link:
         self._waiting: jsonrpc.Unanswered[OnResponse] = jsonrpc.Unanswered()
 
     @classmethod
-    async def spawn(cls, command: list[str], directory: str | None) -> "Link":
+    async def spawn(cls, command: list[str], directory: str | None) -> Link:
         """The child is put out of reach of the terminal's Ctrl-C."""
         apart: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":

@@ -1,14 +1,12 @@
 """Putting permission requests and forms to the user. Nothing but an answer approves."""
 
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from acp_host.cli import describe
 from acp_host.cli.chat.console import Console, Query
 from acp_host.codec import Json, loads
 from acp_host.conversation.events import objects
-
-T = TypeVar("T")
 
 # "y" is never taken for "always", even where that is the only way to allow.
 _WORDS: Final = {
@@ -86,7 +84,7 @@ def pick(text: str, titles: dict[str, str]) -> str:
     raise ValueError(f"Choose from: {', '.join(titles)}.")
 
 
-async def _read(
+async def _read[T](
     console: Console, query: Query, parse: Callable[[str], T], blank_counts: bool = False
 ) -> T:
     while (line := await console.answer(query)) is not None:

@@ -29,10 +29,10 @@ class Caller:
         checked_id(self.name, "caller's name")
 
     @classmethod
-    def this_user(cls, env: Mapping[str, str] = os.environ) -> "Caller":
+    def this_user(cls, env: Mapping[str, str] = os.environ) -> Caller:
         try:
             name = getpass.getuser()
-        except (KeyError, OSError):  # a container's user may have no name
+        except KeyError, OSError:  # a container's user may have no name
             name = "local"
         return cls(name, "admin", local=True, env=env)
 

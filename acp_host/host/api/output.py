@@ -28,7 +28,7 @@ class EndedError(RuntimeError):
 class ToolCall:
     """A tool call in progress. See `Turn.tool_call`."""
 
-    def __init__(self, output: "Output", call_id: str) -> None:
+    def __init__(self, output: Output, call_id: str) -> None:
         self.id = call_id
         self._output = output
 

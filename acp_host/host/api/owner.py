@@ -2,14 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from acp_host.codec import Json
 from acp_host.host.api.peer import Peer
 from acp_host.store.database import Connection
 from acp_host.store.journal import Journal
-
-T = TypeVar("T")
 
 
 class Origin(Protocol):
@@ -33,7 +31,7 @@ class Owner(Protocol):
     def is_announced(self) -> bool:
         """Whether a client has been told that the session exists."""
 
-    async def read(self, query: Callable[[Connection, int], T]) -> T:
+    async def read[T](self, query: Callable[[Connection, int], T]) -> T:
         """Run a query, which is given the session's key."""
 
     def sender(self, prompt_id: str) -> Peer | None: ...

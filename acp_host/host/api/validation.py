@@ -3,13 +3,10 @@
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from functools import wraps
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any, NoReturn
 
 from acp_host.conversation.config import accepts
 from acp_host.protocol import from_v1
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class DeclarationError(ValueError):
@@ -48,7 +45,7 @@ def _require(item: Any, what: str, *names: str) -> None:
         raise DeclarationError(f"The {what} {item!r:.200} needs text for: {', '.join(missing)}")
 
 
-def awaitable(reply: Awaitable[T]) -> Awaitable[T]:
+def awaitable[T](reply: Awaitable[T]) -> Awaitable[T]:
     """What calling a reply function gave. Only that tells, as a lambda may return a coroutine."""
     if not inspect.isawaitable(reply):
         raise TypeError(
@@ -57,7 +54,9 @@ def awaitable(reply: Awaitable[T]) -> Awaitable[T]:
     return reply
 
 
-def must_await(ask: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def must_await[**P, T](
+    ask: Callable[P, Coroutine[Any, Any, T]],
+) -> Callable[P, Coroutine[Any, Any, T]]:
     """A coroutine is true, so without this `if turn.approve(...)` would approve unasked."""
 
     @wraps(ask)
@@ -67,7 +66,7 @@ def must_await(ask: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutin
     return asking
 
 
-class _Unanswered(Coroutine[Any, Any, T]):
+class _Unanswered[T](Coroutine[Any, Any, T]):
     """A coroutine, so that it can be a task, which refuses to be tested or compared."""
 
     def __init__(self, name: str, asking: Coroutine[Any, Any, T]) -> None:

@@ -37,7 +37,7 @@ class Attachment:
         hosted: HostedSession,
         peer: Peer,
         dialect: Dialect,
-        announced: dict[str, "Attachment"],
+        announced: dict[str, Attachment],
         lenient: bool,
         listed: dict[str, Json],
     ) -> None:

@@ -11,7 +11,7 @@ from acp_host.protocol.jsonrpc import Notification, Request, error_frame, result
 
 class Call:
     def __init__(
-        self, message: Request | Notification, outbox: Outbox, on_done: Callable[["Call"], None]
+        self, message: Request | Notification, outbox: Outbox, on_done: Callable[[Call], None]
     ) -> None:
         self.message = message
         self.method = message.method

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 from acp_host.codec import Json
 from acp_host.conversation import facts, turns
@@ -17,8 +17,6 @@ from acp_host.store import agents
 from acp_host.store.database import Connection
 from acp_host.store.journal import Journal
 from acp_host.tasks import Signal
-
-T = TypeVar("T")
 
 
 class BackendServices:
@@ -49,7 +47,7 @@ class BackendServices:
         """Log the state, if it has changed."""
         self.journal.add_all(turns.report(self.journal.state, bool(self.turn)))
 
-    async def read(self, query: Callable[[Connection, int], T]) -> T:
+    async def read[T](self, query: Callable[[Connection, int], T]) -> T:
         return await self._shared.store.reading(lambda conn: query(conn, self._shared.key))
 
     def sender(self, prompt_id: str) -> Peer | None:

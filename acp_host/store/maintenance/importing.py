@@ -69,7 +69,7 @@ def import_lines(database: Database, lines: Lines) -> Iterator[Outcome]:
                     _record_purge(worker, head, record)
                     continue
             yield _import_session(worker, _Source(lines, head))
-    except (StoreError, KeyboardInterrupt):
+    except StoreError, KeyboardInterrupt:
         with suppress(StoreError):  # what is left is invisible, and the next sweep takes it
             sweep(worker)
         raise

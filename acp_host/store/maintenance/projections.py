@@ -74,7 +74,7 @@ def _serves(stored: Row[Any] | None, due: Row[Any] | None) -> bool:
     """Whether a snapshot has the right state, or is of a version that nothing reads."""
     try:
         found, wanted = (snapshot_fields(loads(row.body)) if row else {} for row in (stored, due))
-    except (AttributeError, ValueError):
+    except AttributeError, ValueError:
         return False
     return found in (None, wanted)
 

@@ -42,7 +42,7 @@ class Head(NamedTuple):
         return dumps({"type": record_type, "format": FORMAT} | head | more) + b"\n"
 
     @classmethod
-    def read(cls, record: Json) -> "Head":
+    def read(cls, record: Json) -> Head:
         if record.get("type") not in ("session", "purge"):
             raise ValueError('a line with "type":"session" was expected')
         if record.get("format") != FORMAT:
@@ -93,7 +93,7 @@ def optional_id(record: Json, name: str) -> str | None:
 def read_time(record: Json, name: str) -> int:
     try:
         since_epoch = datetime.fromisoformat(record[name].upper()) - _EPOCH
-    except (KeyError, AttributeError, TypeError, ValueError):
+    except KeyError, AttributeError, TypeError, ValueError:
         raise ValueError(f'"{name}" must be a time such as 2026-01-31T09:30:00.000Z') from None
     if not timedelta() <= since_epoch <= _LATEST:
         raise ValueError(f'"{name}" is before 1970, or too far in the future')

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, Final, Self, TypeVar
+from typing import Any, Final, Self
 
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
@@ -15,7 +15,6 @@ from acp_host.store.errors import ConflictError
 from acp_host.store.indexing import Indexer
 from acp_host.store.tables import detached, sessions
 
-T = TypeVar("T")
 Progress = Callable[[int], None]
 
 _SHIFT: Final = 0.03  # seconds for which other writers are kept waiting
@@ -57,7 +56,7 @@ class Worker:
                 while (more := step(conn)) and time.monotonic() < end:
                     pass
 
-    def each(self, items: Iterable[T], action: Callable[[Connection, T], object]) -> None:
+    def each[T](self, items: Iterable[T], action: Callable[[Connection, T], object]) -> None:
         remaining = iter(items)
         # The first may take long to find, and there may be none.
         ready = list(islice(remaining, 1))

@@ -21,7 +21,7 @@ class Spending:
     unpriced_turns: int = 0  # with neither
     sessions: set[int] = field(default_factory=set)
 
-    def add(self, other: "Spending") -> None:
+    def add(self, other: Spending) -> None:
         self.turns += other.turns
         self.duration_ms += other.duration_ms
         self.tokens = summed([self.tokens, other.tokens])
