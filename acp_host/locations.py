@@ -35,3 +35,11 @@ def write_privately(path: Path, data: bytes) -> None:
     with NamedTemporaryFile(dir=path.parent, delete=False) as file:
         file.write(data)
     Path(file.name).replace(path)
+
+
+def is_postgres(location: str) -> bool:
+    """Whether a database is named by a PostgreSQL URL, or by libpq's `keyword=value` pairs."""
+    import re
+
+    keywords = "host|hostaddr|port|dbname|user|password|service|sslmode"
+    return bool(re.match(rf"postgres(ql)?(\+\w+)?://|\s*({keywords})\s*=", location, re.IGNORECASE))

@@ -1,5 +1,7 @@
 """The `acp-host` command. Each subcommand's module is imported only when it is needed."""
 
+import errno
+import io
 import sys
 from importlib import import_module
 from typing import Any, Final
@@ -41,6 +43,12 @@ class _Commands(click.Group):
         return next(m for m in members if isinstance(m, click.Command) and m.name == cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
+        # With PYTHONUNBUFFERED there is no buffer, and a write may then take only part of its data.
+        if isinstance(raw := sys.stdout.buffer, io.RawIOBase):
+            encoding, errors = sys.stdout.encoding, sys.stdout.errors
+            sys.stdout = io.TextIOWrapper(
+                io.BufferedWriter(raw), encoding, errors, line_buffering=True
+            )
         try:
             super().invoke(ctx)
             sys.stdout.flush()  # while click can still keep quiet about a closed pipe
@@ -48,6 +56,13 @@ class _Commands(click.Group):
             from acp_host.render.wording import visible
 
             raise click.ClickException(visible(str(error))) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            from acp_host.cli.terminal import discard_output
+
+            discard_output()
+            raise click.ClickException(f"Cannot write: {error.strerror}") from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

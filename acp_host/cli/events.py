@@ -1,5 +1,7 @@
 """`acp-host events`."""
 
+import os
+import stat
 import sys
 import threading
 from pathlib import Path
@@ -28,25 +30,40 @@ if TYPE_CHECKING:
 )
 def events(db: str | None, after: str | None, follow: bool, cursor_file: Path | None) -> None:
     """Print every session's events in the order of their commits, as JSON Lines."""
-    from acp_host.store.feed import FeedReader
+    from acp_host.store.feed import CursorError, FeedReader
     from acp_host.store.watcher import TICK
 
     with terminal.quiet_in_closed_pipe(), terminal.open_existing(db) as database:
         saved = _saved(cursor_file) if cursor_file else None
         try:
             reader = FeedReader(database, saved or after or None)
-        except ValueError as error:
+            while (items := reader.page()) or follow:
+                if not items:
+                    database.changes(TICK, threading.Event())
+                    continue
+                _print(terminal.safe_json(b"".join(map(_line, items))))
+                if cursor_file:  # only now, so that a crash can repeat events but never skip one
+                    with replacing(cursor_file, database) as file:
+                        file.write(f"{items[-1].cursor}\n".encode())
+        except CursorError as error:
             where = f"{cursor_file}: " if saved else ""
             raise click.ClickException(terminal.safe_line(f"{where}{error}")) from None
-        while (items := reader.page()) or follow:
-            if not items:
-                database.changes(TICK, threading.Event())
-                continue
-            sys.stdout.buffer.write(terminal.safe_json(b"".join(map(_line, items))))
-            sys.stdout.flush()
-            if cursor_file:  # only now, so that a crash can repeat events but never skip one
-                with replacing(cursor_file, database) as file:
-                    file.write(f"{items[-1].cursor}\n".encode())
+
+
+def _print(lines: bytes) -> None:
+    """A file gets all of the lines, on disk, or none: the next run would add to half a line."""
+    out = sys.stdout.buffer
+    before = os.fstat(out.fileno())
+    is_file = stat.S_ISREG(before.st_mode)
+    try:
+        out.write(lines)
+        out.flush()
+    except OSError:
+        if is_file:
+            os.ftruncate(out.fileno(), before.st_size)
+        raise
+    if is_file:
+        os.fsync(out.fileno())
 
 
 def _saved(path: Path) -> str | None:

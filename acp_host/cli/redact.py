@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from acp_host.cli import terminal
-from acp_host.cli.options import db_option, option
+from acp_host.cli.options import db_option
 from acp_host.cli.terminal import counted, safe_line
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("session", metavar="[ID]", required=False)
 @db_option
-@option("--all", "everything", is_flag=True, help="Look in every session, deleted ones too.")
-@option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@click.option("--all", "everything", is_flag=True, help="Look in every session, deleted ones too.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 def redact(session: str | None, db: str | None, everything: bool, yes: bool) -> None:
     """Remove a text for good from a session and its forks, and keep the rest.
 
@@ -57,7 +57,7 @@ def redact(session: str | None, db: str | None, everything: bool, yes: bool) -> 
                 seen.update(todo)
             sweep(worker)
             worker.finish_index()
-    _report(findings)
+    _report(findings, texts)
 
 
 def _scope(database: Database, session_id: str | None) -> list[str]:
@@ -92,7 +92,7 @@ def _confirm(findings: Iterable[Finding], at_terminal: bool) -> None:
     click.confirm("Remove the text for good?", abort=True, err=True)
 
 
-def _report(findings: list[Finding]) -> None:
+def _report(findings: list[Finding], texts: Texts) -> None:
     problems = [f"Not redacted: {each.failure}" for each in findings if each.failure]
     for each in findings:
         if each.occurrences:
@@ -101,10 +101,12 @@ def _report(findings: list[Finding]) -> None:
         if each.unremovable:
             problems.append(
                 f"The text stays in {counted(each.unremovable, 'event')} of {each.session_id}, "
-                "as part of an ID, a field's name or an image. Only a purge removes those"
+                "as part of an ID or an image. Only a purge removes those"
             )
-    if not problems and not any(each.occurrences for each in findings):
-        problems.append("The text was not found. Letter case matters")
+    if not problems and texts.unseen:
+        lines = ", ".join(map(str, texts.unseen))
+        what = f"The text of line {lines}" if findings else "The text"
+        problems.append(f"{what} was not found. Letter case matters")
     for problem in problems:
         click.echo(safe_line(problem), err=True)
     if problems:

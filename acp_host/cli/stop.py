@@ -4,12 +4,12 @@ import sys
 
 import click
 
-from acp_host.cli.options import db_option, option
+from acp_host.cli.options import db_option
 
 
 @click.command()
 @db_option
-@option("--all", "everywhere", is_flag=True, help="Stop those of every database.")
+@click.option("--all", "everywhere", is_flag=True, help="Stop those of every database.")
 def stop(db: str | None, everywhere: bool) -> None:
     """Stop this machine's background hosts for a database.
 

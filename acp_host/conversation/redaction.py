@@ -36,8 +36,10 @@ class Texts:
     def __init__(self, given: str) -> None:
         if len(given) > LONGEST_INPUT:
             raise ValueError(f"The text may have at most {LONGEST_INPUT:,} characters")
-        lines = {line.strip() for line in given.splitlines()}
-        self._lines = [line for line in lines if len(line) >= SHORTEST]
+        lines = dict(enumerate(map(str.strip, given.splitlines()), 1))
+        # By line number, those that nothing has matched so far.
+        self.unseen = {number: line for number, line in lines.items() if len(line) >= SHORTEST}
+        self._lines = set(self.unseen.values())
         if not self._lines:
             raise ValueError(f"Give a text of at least {SHORTEST} characters")
         spellings = sorted({s for line in self._lines for s in _spellings(line)}, key=len)[::-1]
@@ -50,7 +52,14 @@ class Texts:
     def matches(self, data: bytes) -> list[tuple[int, int]]:
         if b"\x1b" not in data and not any(each in data for each in self._plain):
             return []
-        return [found.span() for found in self._coloured.finditer(data)]
+        matches = [*self._coloured.finditer(data)]
+        for text in {re.sub(_COLOUR, b"", each[0]).decode() for each in matches if self.unseen}:
+            self.unseen = {
+                number: line
+                for number, line in self.unseen.items()
+                if not any(spelling in text for spelling in _spellings(line))
+            }
+        return [each.span() for each in matches]
 
     def stub(self, data: bytes) -> list[tuple[int, int]]:
         """The start of a text at the very end, as in a title or in output that still grows."""

@@ -19,11 +19,18 @@ from acp_host.store.log import LogReader
 from acp_host.store.statement import PAGE_BYTES
 from acp_host.store.tables import purges, rekeyed, sessions
 
-_CURSOR: Final = re.compile(r"(\d{1,18})-(\d{1,10})-(\d{1,10})", re.ASCII)
+# A commit's position, a session's key, a sequence number, and the end of the event's time. A
+# database that was restored gives the first three out again, and the last tells the two apart.
+_CURSOR: Final = re.compile(r"(\d{1,18})-(\d{1,10})-(\d{1,10})-(\d{1,6})", re.ASCII)
+_TIMES: Final = 1_000_000
 _SPANS_AT_ONCE: Final = 4096
 _AHEAD_EVENTS: Final = 128
 _AHEAD_BYTES: Final = 64 * 1024 * 1024
 _EVENT_OVERHEAD: Final = 600
+
+
+class CursorError(ValueError):
+    """A cursor that names no event of this database."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,25 +53,33 @@ class FeedReader:
         self._spans: list[Span] = []  # still to be read, the next one last
         # A span is often one chunk, so each session's log is read a little further, and kept.
         self._ahead: LRUCache[int, tuple[deque[Event], int]] = LRUCache(_AHEAD_BYTES, itemgetter(1))
+        self._cursor = after  # of the last item that was given out
         if after is not None:
-            self._start_after(after)
+            seq, spans = self._locate(after)
+            rest = [spans[0]._replace(first=seq + 1)] if 0 < seq < spans[0].last else []
+            self._spans, self._position = [*rest, *spans[1:]][::-1], spans[-1].position
 
-    def _start_after(self, cursor: str) -> None:
+    def _locate(self, cursor: str) -> tuple[int, list[Span]]:
+        """A cursor's sequence number, and the spans from the one that has it."""
         if not (match := _CURSOR.fullmatch(str(cursor).strip())):
-            raise ValueError(f"{cursor!r:.100} is not a cursor of the feed, such as 120-7-33")
-        position, session, seq = map(int, match.groups())
-        self._position = position - 1
+            raise CursorError(f"{cursor!r:.100} is not a cursor of the feed, such as 120-7-33-5081")
+        position, session, seq, time = map(int, match.groups())
 
         def is_other(span: Span) -> bool:
-            is_there = span.first <= seq <= span.last if seq else not span.first
+            is_there = span.first <= seq <= span.last if seq else not span.first and span.last
             return span[:2] != (position, session) or not is_there
 
-        if not (spans := [*dropwhile(is_other, self._next_spans(position))]):
-            raise ValueError(
-                f"The cursor {match[0]} is from another database, or is newer than this copy"
-            )
-        rest = [spans[0]._replace(first=seq + 1)] if 0 < seq < spans[0].last else []
-        self._spans = [*rest, *spans[1:]][::-1]
+        # The horizon can lie behind a position that it has passed, while a commit is made.
+        horizon = max(self._database.horizon(), position)
+        with self._database.read() as conn:
+            if spans := [*dropwhile(is_other, spans_after(conn, position - 1, horizon))]:
+                at = _time_of(conn, spans[0], seq)
+                if at is None or at % _TIMES == time:
+                    return seq, spans
+        raise CursorError(
+            f"The cursor {match[0]} is from another database, or is newer than a backup that "
+            "was restored. Read the feed again from its start"
+        )
 
     def page(self) -> list[FeedItem]:
         """The next items. Empty at the end, for now."""
@@ -79,13 +94,16 @@ class FeedReader:
                     more = [*self._take(conn, places)]
                     size += sum(len(item.event.raw) for item in more)
                     items += more
+        self._cursor = items[-1].cursor if items else self._cursor
         return items
 
-    def _next_spans(self, passed: int = 0) -> list[Span]:
-        """The horizon can lie behind a position that it has `passed`, while a commit is made."""
-        horizon = max(self._database.horizon(), passed)
+    def _next_spans(self) -> list[Span]:
+        if (horizon := self._database.horizon()) == self._position:
+            return []
         with self._database.read() as conn:
             spans = spans_after(conn, self._position, horizon)
+        if self._cursor:  # a backup may have been restored meanwhile
+            self._locate(self._cursor)
         if spans:
             self._position = spans[-1].position
         return spans
@@ -95,7 +113,8 @@ class FeedReader:
         start = f"{span.position}-{span.session}"
         if not span.first:
             if span.last:
-                yield FeedItem(f"{start}-0", *_purge(conn, span.last))
+                session_id, event = _purge(conn, span.last)
+                yield FeedItem(f"{start}-0-{event.at % _TIMES}", session_id, event)
         elif span.session in places:  # or else it has been purged since
             key, session_id = places[span.session]
             events, size = self._ahead.pop(key, (deque[Event](), 0))
@@ -106,9 +125,18 @@ class FeedReader:
             if events[-1].seq < span.last:
                 self._spans.append(span._replace(first=events[-1].seq + 1))
             while events and events[0].seq <= span.last:
-                yield FeedItem(f"{start}-{events[0].seq}", session_id, events.popleft())
+                event = events.popleft()
+                yield FeedItem(f"{start}-{event.seq}-{event.at % _TIMES}", session_id, event)
             if events and size <= _AHEAD_BYTES:
                 self._ahead[key] = events, size
+
+
+def _time_of(conn: Connection, span: Span, seq: int) -> int | None:
+    """When one of a span's events was logged. None if its session has been purged."""
+    if not seq:
+        return _purge(conn, span.last)[1].at
+    place = _places(conn, {span.session}).get(span.session)
+    return LogReader(place[0], seq - 1).whole_page(conn, seq)[0].at if place else None
 
 
 def _places(conn: Connection, keys: set[int]) -> dict[int, tuple[int, str]]:

@@ -1,17 +1,11 @@
 """From a path or a URL to a database. Each kind's driver is imported only if it is used."""
 
 import os
-import re
-from typing import Final
 
+from acp_host.locations import is_postgres
 from acp_host.store.database import Database, Location
 from acp_host.store.errors import StoreError
 from acp_host.store.migrate import ensure_schema
-
-_POSTGRES: Final = re.compile(
-    r"postgres(ql)?(\+\w+)?://|\s*(host|hostaddr|port|dbname|user|password|service|sslmode)\s*=",
-    re.IGNORECASE,
-)
 
 
 def open_database(location: Location, *, create: bool = True, to_erase: bool = False) -> Database:
@@ -22,7 +16,7 @@ def open_database(location: Location, *, create: bool = True, to_erase: bool = F
     database: Database
     location = os.fspath(location)
     scheme, separator, rest = location.partition("://")
-    if _POSTGRES.match(location):
+    if is_postgres(location):
         from acp_host.store.postgres import Postgres
 
         database = Postgres(location)

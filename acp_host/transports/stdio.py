@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, Final
 import anyio
 import anyio.to_thread
 
+from acp_host.tasks import logger
+
 if TYPE_CHECKING:
     from acp_host.host.host import Host
 
@@ -60,10 +62,18 @@ def run_stdio(host: Host) -> None:
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
-    """Like `asyncio.run`, but a backend that ignores cancellation cannot keep the process alive."""
+    """Like `asyncio.run`, but a backend can neither end the process nor keep it alive."""
     loop = asyncio.new_event_loop()
+    serving = loop.create_task(main)
     try:
-        loop.run_until_complete(main)
+        while not serving.done():
+            try:
+                loop.run_until_complete(serving)
+            except SystemExit:
+                if serving.done():
+                    raise
+                logger.exception("A callback called sys.exit(), and the host goes on")
+        serving.result()
     finally:
         if left := asyncio.all_tasks(loop):
             for task in left:

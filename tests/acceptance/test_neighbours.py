@@ -36,6 +36,7 @@ def test_nothing_that_a_backend_raises_jams_a_session_or_ends_the_host(sqlite_db
         for how in ("directly", "in a task", "in a group"):
             outcome = client.start_prompt(session, ("escape", name, how)).outcome()
             assert name in outcome["error"]["message"], how
+    assert client.prompt(session, ("exit_in_a_callback",), ("say", "on")) == "on"
     held.open()
     assert bystander.stop_reason() == "end_turn"
     assert client.prompt(session, "next") == "heard: next"

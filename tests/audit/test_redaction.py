@@ -120,3 +120,10 @@ def test_a_redaction_that_is_killed_is_all_or_nothing_and_can_be_repeated(db, cl
         if not done.returncode:
             break
     assert chance > 7
+
+
+def test_a_line_that_is_not_found_is_named_and_the_others_are_removed(sqlite_db, cli):
+    logs.write(sqlite_db, "s", turn("first secret"))
+    lines = "first secret\n\nmistyped\nsecret\n"
+    done = cli("redact", "s", "--yes", "--db", sqlite_db, input=lines, status=1)
+    assert "line 3 was not found" in done.stderr and not logs.found(sqlite_db, "secret")

@@ -14,7 +14,7 @@ from acp_host.store import commits, packing
 from acp_host.store.errors import StoreError
 from acp_host.store.feed import FeedReader
 from acp_host.store.opening import open_database
-from tests.support import logs
+from tests.support import logs, processes
 from tests.support.databases import sql
 from tests.support.processes import ACP_HOST
 from tests.support.updates import chunk, tool, turn
@@ -110,7 +110,7 @@ def test_a_reader_can_go_on_from_every_cursor(db, merged):
             assert [item for page in iter(reader.page, []) for item in page] == items[index + 1 :]
 
 
-@pytest.mark.parametrize("cursor", ["", "7", "1-1-1; DROP", "999-1-1", "1-9-1", "1-1-99"])
+@pytest.mark.parametrize("cursor", ["", "7", "1-1-1; DROP", "999-1-1-0", "1-9-1-0", "1-1-99-0"])
 def test_a_cursor_that_this_feed_never_gave_is_refused(sqlite_db, cursor):
     logs.write(sqlite_db, "s", turn("Hi"))
     with pytest.raises(ValueError, match="cursor"):
@@ -203,3 +203,41 @@ def test_the_command_prints_json_lines_and_keeps_its_place(db, cli, tmp_path):
     follower.close()
     file.write_text("nonsense")
     assert "not a cursor" in cli("events", "--cursor-file", file, "--db", db, status=1).stderr
+
+
+def test_a_cursor_from_beyond_a_restored_backup_stays_refused(sqlite_db, tmp_path):
+    logs.write(sqlite_db, "s")
+    sql(sqlite_db, "VACUUM INTO ?", str(tmp_path / "backup.db"))
+    logs.write(sqlite_db, "s", turn("lost"), new=False)
+    with open_database(sqlite_db) as database:
+        follower = FeedReader(database)
+        cursor = follower.page()[-1].cursor
+        processes.run(["sqlite3", sqlite_db, f".restore {tmp_path / 'backup.db'}"])
+        for text in ("in its place", "beyond it"):
+            logs.write(sqlite_db, "s", turn(text), new=False)
+            with pytest.raises(ValueError, match="restored"):
+                FeedReader(database, cursor)
+        with pytest.raises(ValueError, match="restored"):
+            follower.page()
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_output_that_does_not_fit_leaves_whole_lines_and_the_cursor(
+    sqlite_db, tmp_path, unbuffered
+):
+    out, cursor = tmp_path / "out", tmp_path / "cursor"
+
+    def run(limit):
+        script = f'ulimit -f {limit}; "$@" >> {out}'
+        command = [*ACP_HOST, "events", "--cursor-file", str(cursor), "--db", sqlite_db]
+        return processes.run(
+            ["sh", "-c", script, "sh", *command], env={"PYTHONUNBUFFERED": unbuffered}
+        )
+
+    logs.write(sqlite_db, "s", turn("x " * 1_000_000))
+    cut = run(1000)
+    assert cut.returncode == 1 and cut.stderr == "Error: Cannot write: File too large\n"
+    assert run("unlimited").returncode == 0
+    assert [json.loads(line)["cursor"] for line in out.open()] == [
+        i.cursor for i in feed(sqlite_db)
+    ]

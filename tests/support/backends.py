@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import anyio
@@ -158,6 +159,10 @@ class Steps:
             async with anyio.create_task_group() as group:
                 group.start_soon(child)
         await (child() if how == "directly" else asyncio.gather(child()))
+
+    async def exit_in_a_callback(self):
+        asyncio.get_running_loop().call_soon(sys.exit, 3)
+        await self.turn.flush()
 
     async def noise(self):
         print("noise from print", flush=True)

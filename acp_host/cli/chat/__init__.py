@@ -14,8 +14,9 @@ from click.core import ParameterSource
 
 from acp_host.cli.options import option
 from acp_host.cli.stdio import stdio
+from acp_host.locations import is_postgres
 
-_PASSWORD: Final = re.compile(r"://[^/@]*:.*@|password=")
+_PASSWORD: Final = re.compile(r"://[^/@]*:.*@|password\s*=")
 
 
 @click.command(params=list(stdio.params))
@@ -51,9 +52,7 @@ def chat(ctx: click.Context, /, session: str | None, latest: bool, **settings: A
             session, (start, directory) = found
             # Its relative paths are meant in its own directory, but ours in this one.
             for name in ("db", "log_file") if directory else ():
-                if (
-                    path := (settings[name] or "").removeprefix("sqlite:///")
-                ) and "://" not in path:
+                if (path := (settings[name] or "").removeprefix("sqlite:///")) and _is_path(path):
                     start = [f"--{name.replace('_', '-')}", _absolute(path), *start]
     plan = Plan(
         # -P keeps a stray module in the working directory from standing in for one of ours.
@@ -95,10 +94,14 @@ def _to_type_again(typed: dict[str, list[str]]) -> Iterator[str]:
     for name, words in typed.items():
         if _PASSWORD.search(words[-1]):
             yield from (words[0], "URL")
-        elif name == "db" and "://" not in words[-1]:
+        elif name == "db" and _is_path(words[-1]):
             yield from (words[0], _absolute(words[-1]))
         else:
             yield from words
+
+
+def _is_path(location: str) -> bool:
+    return "://" not in location and not is_postgres(location)
 
 
 def _absolute(path: str) -> str:
