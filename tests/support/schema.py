@@ -32,6 +32,8 @@ V1_GATES = {
         for action in ("create", "output", "release", "wait_for_exit", "kill")
     },
 }
+# The schema has dropped these fields, but clients built on TypeScript SDK 2.14 read no others.
+EARLIER = {"PromptResponse": {"usage"}, "IdleStateUpdate": {"usage"}}
 V2_GATES = {"prompt_suggestions_update": "session.promptSuggestions"}
 
 
@@ -112,7 +114,8 @@ class _Schema:
     def _fields(self, node):
         fields = set(node.get("properties", ()))
         if "$ref" in node:
-            fields |= self._fields(self._definitions[node["$ref"].rpartition("/")[2]])
+            name = node["$ref"].rpartition("/")[2]
+            fields |= self._fields(self._definitions[name]) | EARLIER.get(name, set())
         for keyword in ("allOf", "anyOf", "oneOf"):
             fields = fields.union(*map(self._fields, node.get(keyword, ())))
         return fields
