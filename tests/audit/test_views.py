@@ -84,7 +84,8 @@ def test_the_manuals_queries_answer_their_questions(db, spawn):
     commands, approvals, denied, costs, endings, said, files, failed, waiting, carried = answers
 
     def of_session(rows):
-        return [row[2:] for row in rows if row[1] == session]
+        assert {row[1] for row in rows} == {session}  # and none from its fork
+        return [row[2:] for row in rows]
 
     assert of_session(commands) == [["pytest -x", "failed"]]
     assert of_session(approvals) == [["modify", "allow_once", me]]
@@ -95,7 +96,7 @@ def test_the_manuals_queries_answer_their_questions(db, spawn):
     assert files == [["1", "modify", CART], ["1", "read", CART]]
     assert of_session(failed) == [["Test", '{"exit":1}']]
     assert [row[1:] for row in waiting] == [[session, client.cwd, "Deploy?"]]
-    assert [(int(row[1]), row[4]) for row in carried if row[0] == session] == [
+    assert [(int(row[1]), row[4]) for row in carried] == [
         (e.seq, e.raw.decode()) for e in events(db, session) if e.message_id == prompt_id
     ]
     assert sql(db, "SELECT turn FROM acp_turns WHERE inherited ORDER BY turn") == [(1,), (2,)]

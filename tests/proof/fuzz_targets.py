@@ -214,7 +214,7 @@ class Targets:
             visit = pages.Visit(database, conn, Caller("ada", role="admin"), {"id": session})
             pages.session(visit).encode()
             list_page(conn, limit=1)
-            self._show(conn, session)
+            self._show(database, conn, session)
         problems = [problem for v in verify(database, [session]) for problem in v.problems]
         assert not problems, (problems, entries)
         if (tip.state.cwd, tip.state.deleted_at, tip.state.archived_at) == ("/w", None, None):
@@ -227,10 +227,10 @@ class Targets:
             answer = await client.prompt("next")
             assert answer.stop_reason == "end_turn", answer.error
 
-    def _show(self, conn, session):
+    def _show(self, database, conn, session):
         own = ("prefix", "db", "as_json", "follow", "raw", "at")
         wanted = make_filter(**{k: v for k, v in self._show_defaults.items() if k not in own})
-        subject = show_formats.Subject.find(conn, session, wanted, None)
+        subject = show_formats.Subject.find(database, conn, session, wanted, None)
         with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")):
             for form in (
                 show_formats.Transcript,

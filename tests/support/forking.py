@@ -14,6 +14,7 @@ import json
 import os
 import runpy
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -139,23 +140,29 @@ def _import_everything(with_models):
 def _serve(requests):
     """Returns only in a new process, with what that is to become."""
     requests.send(b"!")
-    children = {}  # by a descriptor that is readable once it ends: its ID, and where to report
+    children = {}  # where to report the end of each, by its ID
+    ended, waker = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker)
     while True:
-        ready, *_ = select.select([requests, *children], [], [])[0]
-        if ready in children:
-            pid, reports = children.pop(ready)
-            with contextlib.suppress(OSError):
-                os.write(reports, b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-            _close(ready, reports)
+        if ended in select.select([requests, ended], [], [])[0]:
+            os.read(ended, 1024)
+            while children and (found := os.waitpid(-1, os.WNOHANG))[0]:
+                reports = children.pop(found[0])
+                with contextlib.suppress(OSError):
+                    os.write(reports, b"%d" % os.waitstatus_to_exitcode(found[1]))
+                _close(reports)
             continue
         request, descriptors, *_ = socket.recv_fds(requests, 1 << 20, 16)
         if not request:
             os._exit(0)
         reports = descriptors.pop(0)
         if not (pid := os.fork()):
-            _close(requests.detach(), *children, *(each for _, each in children.values()))
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            _close(requests.detach(), ended, waker, *children.values())
             return json.loads(request), reports, descriptors
-        children[os.pidfd_open(pid)] = pid, reports
+        children[pid] = reports
         _close(*descriptors)
 
 

@@ -123,7 +123,10 @@ def browser(tmp_path_factory):
     with api.sync_playwright() as playwright:
         own_home = {"HOME": str(tmp_path_factory.mktemp("browser")), "PATH": "/usr/bin:/bin"}
         browser = playwright.chromium.launch(
-            executable_path=chromium, args=QUIET_BROWSER, env=own_home
+            executable_path=chromium,
+            args=QUIET_BROWSER,
+            env=own_home,
+            ignore_default_args=["--disable-back-forward-cache"],
         )
         yield browser
         browser.close()

@@ -6,7 +6,8 @@ from acp_host.viewer import export
 from acp_host.viewer.login import login_link
 from acp_host.viewer.rendering import link
 from acp_host.viewer.window import LIVE_PAGE
-from tests.support.logs import Log
+from tests.support.logs import Log, output
+from tests.support.updates import tool
 from tests.viewer.samples import full_of_markup, long, realistic
 from tests.viewer.test_exports import exported
 from tests.viewer.test_pages import chunk
@@ -126,10 +127,10 @@ def test_stored_text_is_never_markup_and_loads_nothing(site, db, new_page, tmp_p
     (file := tmp_path / "export.html").write_text(exported(export, db, log.id), "utf-8")
     page = new_page(site)
     transcripts = [site.url + link("session", id=log.id), file.as_uri()]
-    for address in [site.url, f"{site.url}?q=needle", *transcripts]:
+    for address in [site.url, f"{site.url}?q=needle", f"{site.url}usage?by=user", *transcripts]:
         page.goto(address)
         text = page.locator("body").text_content()
-        assert '<script>document.title="ran"</script>' in text and "{{7*7}}" in text
+        assert '<script>document.title="ran"</script>' in text and "{{7*7}}" in text, address
         assert not set(text) & set("\x1b\x07\u202e")
         assert page.locator("body :is(script, [onerror], [onclick], [style])").count() == 0
         if address in transcripts:
@@ -149,7 +150,12 @@ def test_nothing_overflows_a_phone(site, db, new_page):
     wide.answer(wide.ask("z" * 500), "allow", "a" * 200, 1)
     logs = [wide.save(db), realistic().save(db), full_of_markup().save(db)]
     page = new_page(site, **PHONE)
-    for address in ["", "?q=refunds", *(link("session", id=log.id) for log in logs)]:
+    for address in [
+        "",
+        "?q=refunds",
+        "usage?by=project",
+        *(link("session", id=log.id) for log in logs),
+    ]:
         page.goto(site.url + address)
         page.locator("details").evaluate_all("all => all.forEach(each => each.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") == 360, address
@@ -163,7 +169,7 @@ def test_text_is_legible_in_light_and_dark(site, db, new_page):
     backgrounds = set()
     for scheme in ("light", "dark"):
         page = new_page(site, color_scheme=scheme)
-        for address in ("", "?q=refunds", link("session", id=log.id)):
+        for address in ("", "?q=refunds", "usage", link("session", id=log.id)):
             page.goto(site.url + address)
             assert page.evaluate(LOWEST_CONTRAST) >= 4.5, (scheme, address)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
@@ -184,3 +190,77 @@ def test_serve_has_the_viewer_with_its_own_tokens(serve, db, new_page, cli):
     expect(page.get_by_text("heard: work of web-dev")).to_be_visible()
     cli("token", "revoke", "web-dev", "--db", db)
     expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_going_back_after_a_revocation_shows_nothing_private(site, db, new_page):
+    realistic().save(db)
+    page = new_page(site)
+    # Chromium keeps no page that has `no-store` and uses the network, but other browsers do.
+    page.route(f"{site.url}?q=*", lambda route: route.fulfill(response=route.fetch(), headers={}))
+    page.goto(f"{site.url}?q=refunds")
+    page.evaluate("addEventListener('pageshow', (e) => sessionStorage.kept = e.persisted)")
+    page.locator("a.name").first.click()
+    expect(page.get_by_role("status")).to_have_text("Live")
+    del site.callers["admin"]
+    expect(page.get_by_role("alert")).to_contain_text("revoked")
+    page.evaluate("history.back()")
+    page.wait_for_url(f"{site.url}?q=refunds")
+    expect(page.get_by_role("alert")).to_contain_text("revoked")
+    assert "rounding" not in page.content() and page.evaluate("sessionStorage.kept") == "true"
+
+
+def test_a_login_in_another_tab_is_announced(site, db, new_page):
+    realistic().save(db)
+    page = new_page(site)
+    other = page.context.new_page()
+    other.goto(login_link(site.url, "web-dev"))
+    expect(other.locator(".account")).to_contain_text("web-dev")
+    expect(page.get_by_role("alert")).to_contain_text("now logged in as web-dev")
+    assert "rounding" not in page.content()
+
+
+def test_a_token_after_an_items_link_logs_in_and_leaves_the_address(site, db, new_page):
+    long("s", 300).save(db)
+    site.callers["a+b"] = site.callers["auditor"]
+    page = new_page()
+    page.goto(f"{site.url}session?id=s&turn=7#turn-7#token=a+b")
+    expect(page.get_by_text("answer 7.0")).to_be_in_viewport()
+    assert page.url.endswith("#turn-7")
+
+
+def test_a_hit_at_the_end_of_a_long_output_opens_there(site, db, new_page):
+    log = Log("s")
+    log.prompt("Build")
+    lines = "".join(f"step {n} went well enough, as usual\n" for n in range(900))
+    log.finish_tool(log.start_tool("make"), content=output(f"{lines}then a segfault\n"))
+    log.save(db)
+    page = new_page(site)
+    page.goto(f"{site.url}?q=segfault")
+    page.locator(".hit a.name").click()
+    expect(page.locator(".target mark")).to_be_in_viewport()
+
+
+def test_a_running_calls_output_keeps_its_scroll(site, db, new_page):
+    log = Log("s")
+    log.prompt("Build")
+    call = log.start_tool("make", content=output("line\n" * 300))
+    log.save(db)
+    page = new_page(site)
+    page.goto(f"{site.url}session?id=s")
+    page.locator(".tool_call summary").click()
+    shown = page.locator(".tool_call pre")
+    shown.evaluate("pre => pre.scrollTop = 500")
+    site.call("append", "s", tool(call, "line\n" * 300 + "more"))
+    expect(shown).to_contain_text("more")
+    assert shown.evaluate("pre => pre.scrollTop") == 500
+
+
+def test_j_goes_on_to_the_next_page(site, db, new_page):
+    long("s", 300).save(db)
+    page = new_page(site)
+    page.goto(f"{site.url}session?id=s&after=0")
+    later = page.get_by_role("link", name="Later")
+    address = later.evaluate("a => a.href")
+    later.focus()
+    page.keyboard.press("j")
+    page.wait_for_url(address)

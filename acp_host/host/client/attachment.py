@@ -117,7 +117,7 @@ class Attachment:
                 if not self._lenient:  # an agent ignores those that it cannot take
                     raise
 
-    async def take_over(self) -> None:
+    async def use_own_backend(self) -> None:
         """This client's prompt is about to give the session to its backend, if another has it."""
         settings, self.deferred = self.deferred, None
         if settings:

@@ -53,7 +53,7 @@ async def _prompt(connection: ClientState, call: Call) -> Json | None:
     for block in () if connection.lenient else request.prompt:
         if not connection.capabilities.takes(block):
             raise RpcError(INVALID_PARAMS, f"This agent does not take {block['type']} content")
-    await attachment.take_over()
+    await attachment.use_own_backend()
     hosted, prompt_id = attachment.hosted, new_id("msg")
     key = request.idempotency_key if connection.version > 1 else None
     prompt = Held(promptId=prompt_id, prompt=request.prompt, host=connection.host_id)
