@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from acp_host.host.api.caller import Caller
     from acp_host.host.api.output import ToolCall
     from acp_host.host.api.peer import Peer
-    from acp_host.host.api.turn import Session, Turn
+    from acp_host.host.api.turn import Session, Steer, Turn
     from acp_host.host.host import Host
     from acp_host.protocol.capabilities import Capabilities
     from acp_host.protocol.errors import RpcError
@@ -35,6 +35,7 @@ __all__ = [
     "Peer",
     "RpcError",
     "Session",
+    "Steer",
     "Store",
     "StoreError",
     "ToolCall",
@@ -50,7 +51,7 @@ _HOMES = {
     "host.api.caller": ["Caller"],
     "host.api.output": ["ToolCall"],
     "host.api.peer": ["Peer"],
-    "host.api.turn": ["Session", "Turn"],
+    "host.api.turn": ["Session", "Steer", "Turn"],
     "host.host": ["Host"],
     "protocol.capabilities": ["Capabilities"],
     "protocol.errors": ["RpcError"],

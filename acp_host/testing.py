@@ -90,13 +90,18 @@ class Client:
         await self.request("session/resume", sessionId=session_id, cwd=self.cwd, replayFrom=replay)
         return Answer("", None, self.updates[start:])
 
-    async def prompt(self, *content: str | Json) -> Answer:
-        """Send text or content blocks, and wait for the end of that turn."""
+    async def prompt(self, *content: str | Json, steer: bool = False) -> Answer:
+        """Send text or content blocks, and wait for the end of the turn that takes them."""
         if not hasattr(self, "session_id"):
             await self.new_session()
         blocks = [text_block(item) if isinstance(item, str) else item for item in content]
         seen = len(self.updates)
-        result = await self.request("session/prompt", sessionId=self.session_id, prompt=blocks)
+        result = await self.request(
+            "session/prompt",
+            sessionId=self.session_id,
+            prompt=blocks,
+            delivery="steer" if steer else "queue",
+        )
         start = await self.wait_for(lambda u: u.get("messageId") == result["messageId"], seen)
         end = await self.wait_for(lambda u: u.get("state") == "idle", start)
         idle = self.updates[end]

@@ -16,7 +16,7 @@ _COMMANDS: Final = {
     "think": "Show a thought, then repeat the text",
     "tool": "Count the words in a tool call",
     "ask": "Ask for permission to shout the text",
-    "slow": "Count to a number, ten to a second: time to cancel, or to restart the editor",
+    "slow": "Count to a number, ten to a second: time to steer, cancel, or restart the editor",
 }
 
 
@@ -44,6 +44,8 @@ class Echo(Backend):
                 text = (text.upper() or "HELLO") if allowed else "Then I will keep quiet."
             case "/slow":
                 for number in range(1, int(text) + 1 if text.isdecimal() else 101):
+                    for steer in await turn.steers():
+                        await turn.say(f"You said: {steer.text}\n\n")
                     await turn.say(f"{number} ")
                     await anyio.sleep(0.1)
                 return

@@ -86,7 +86,7 @@ def _print(hits: list[Hit]) -> None:
                 page.line((hit.session_id, "cyan"), (f"  {title}", "bold"), (f"  {about}", "dim"))
             turn = [] if hit.turn is None else [f"turn {hit.turn}"]
             where = [*turn, _KINDS.get(hit.type, hit.type), local_time(hit.time), hit.id]
-            where += ["copied by the fork"] * hit.inherited
+            where += ["copied by the fork"] * hit.inherited + ["rewound"] * hit.rewound
             page.line((f"  {' · '.join(where)}", "dim"))
             page.line(("    ", ""), *_highlighted(hit))
 

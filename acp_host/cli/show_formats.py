@@ -23,12 +23,14 @@ from acp_host.conversation.audit import status_of
 from acp_host.conversation.events import (
     FACT_PREFIX,
     MESSAGE_TYPES,
+    REPORTED_META,
     Entry,
     Event,
     Fact,
     Run,
     expand,
     known_time,
+    member,
     rfc3339,
     text_block,
     unwrap,
@@ -226,6 +228,9 @@ class Transcript(Output):
             audit = item.audit
             decided = [permission(audit), f"by {audit['by']}" if "by" in audit else ""]
             decided += [f"at {_time(audit['at'])}"] if "at" in audit else []
+            decided += ["(reported as completed)"] * bool(
+                member(item.update, "_meta", REPORTED_META)
+            )
             self._renderer.entity(item, " ".join(filter(None, decided)))
         elif isinstance(item, TurnStart):
             self._start(item.info)
@@ -262,7 +267,16 @@ class Transcript(Output):
     def _start(self, turn: TurnInfo) -> None:
         self._turn, self._anything = turn.turn, True
         copied = "copied by the fork" * turn.inherited
-        facts = filter(None, [turn.actor, _time(turn.started_at), turn.message_id, copied])
+        facts = filter(
+            None,
+            [
+                turn.actor,
+                _time(turn.started_at),
+                turn.message_id,
+                copied,
+                "rewound" if turn.rewound else "",
+            ],
+        )
         self._renderer.note(f"── Turn {turn.turn} · {' · '.join(facts)}", "cyan", joined=True)
 
     def _end(self, turn: TurnInfo) -> None:

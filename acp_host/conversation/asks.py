@@ -12,6 +12,9 @@ from acp_host.conversation.state import State
 
 PERMISSION: Final = "session/request_permission"
 ELICITATION: Final = "elicitation/create"
+ELICITATION_COMPLETE: Final = "elicitation/complete"
+# The call in whose block a question was put. As its subject, that would hide its title in v1.
+DURING_META: Final = "acp_host/during"
 
 
 def no_answer(method: str) -> Json:
@@ -67,6 +70,7 @@ def outcome_of(params: Json, result: Any) -> str:
 
 def call_asked_about(params: Json) -> Key | None:
     call_id = typed(subject_tool_call(params) or params.get("subject"), "toolCallId", str)
+    call_id = call_id or typed(params.get("_meta"), DURING_META, str)
     return (typed(params, "sessionId", str) or "", "tool_call", call_id) if is_id(call_id) else None
 
 

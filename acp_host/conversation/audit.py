@@ -2,12 +2,14 @@
 
 permission   an answer's outcome, "waiting", or else why nobody was asked: ALWAYS or MODE
 by, at       who decided that, and when
+allowed      whether an earlier request about it was allowed, so that a part of it may have run
 mode         the session's, if nobody was asked
 status       "interrupted" or "unknown", if nobody reported how it ended
 ended_at     when an interrupted one was last known to run
 seq          the last event that changed any of these
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Final
@@ -29,6 +31,7 @@ from acp_host.conversation.state import State
 ALWAYS: Final = "earlier_allow_always"
 MODE: Final = "mode"
 _CLOSING_MS: Final = 1000
+_COMPOUND: Final = re.compile(r"[;&|<>`\n]|\$\(")
 
 Change = tuple[Key, Json]
 
@@ -39,17 +42,21 @@ def status_of(entity: Entity) -> str | None:
 
 
 def changed(audit: Json, seq: int, change: Json) -> Json:
+    if "permission" in change and audit.get("permission") in ("allow_once", "allow_always"):
+        change = change | {"allowed": True}
     return {name: value for name, value in (audit | change).items() if value} | {"seq": seq}
 
 
 def rule_of(call: Entity) -> str:
-    """What "always allow" is taken to cover: the same tool, and of commands the same program."""
+    """What "always" is taken to cover: the same tool, and of commands the same first words."""
     fields = call.fields
     tool = fields.get("name") or member(fields, "_meta", "claudeCode", "toolName")
     command = typed(fields.get("rawInput"), "command", str) or ""
     is_named = fields.get("kind", "other") != "other"
     what = tool or (fields["kind"] if is_named else fields.get("title"))
-    return storable(f"{what!s:.100} {''.join(command[:100].split()[:1])}")
+    words = command[:1000].split()
+    # One that chains or redirects is more than its first words.
+    return storable(f"{what!s:.100} {' '.join(words if _COMPOUND.search(command) else words[:2])}")
 
 
 @dataclass(slots=True)

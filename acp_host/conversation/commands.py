@@ -31,6 +31,7 @@ def from_json(posted: Json) -> tuple[Command, str]:
 class Prompt(Command):
     prompt: Held
     overtaken: bool = False  # by a cancel that was sent after it
+    needs_turn: bool = False  # a steer that is to be turned down if no turn is running
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,10 @@ class Forward(Command):
 
 
 @dataclass(frozen=True)
-class Steer(Forward):
-    """Words for a wrapped agent's running turn. With no turn, they are this prompt."""
+class Rewind(Command):
+    """Drop a prompt's turn, and all that follows."""
 
-    prompt: Held
+    prompt_id: str
 
 
 class Prepare(Command):

@@ -22,6 +22,8 @@ class Fact:
     HELD: Final = "_host/prompt_held"
     DROPPED: Final = "_host/prompt_dropped"
     INSERTED: Final = "_host/prompt_inserted"
+    STEERED: Final = "_host/prompt_steered"
+    REWOUND: Final = "_host/rewound"
     ASKED: Final = "_host/asked"
     ANSWERED: Final = "_host/answered"
     NOTE: Final = "_host/note"
@@ -180,6 +182,16 @@ def host_message(text: str) -> Json:
     """A message, not a notice: every client shows it, and a replay has it too."""
     content = [text_block(f"{text}\n\n")]
     return {"sessionUpdate": "agent_message", "content": content, "_meta": {NOTICE_META: True}}
+
+
+def host_notice(text: str) -> Json:
+    """For the moment alone. A client that shows no notices gets it as a message."""
+    return {
+        "sessionUpdate": "notice",
+        "severity": "info",
+        "title": text,
+        "_meta": {NOTICE_META: True},
+    }
 
 
 def plain_text(block: Any) -> str | None:

@@ -35,6 +35,7 @@ class Held(TypedDict):
     meta: NotRequired[Json]
     extra: NotRequired[Json]  # the request's unknown fields
     backend: NotRequired[str]  # the sender's, if there was background work
+    steer: NotRequired[bool]  # the running turn may take it
 
 
 class Dropped(TypedDict):
@@ -45,6 +46,20 @@ class Dropped(TypedDict):
 class Inserted(TypedDict):
     promptId: str
     key: NotRequired[str | None]
+
+
+class Steered(TypedDict):
+    """The running turn has taken a held prompt, whose user message follows."""
+
+    promptId: str
+
+
+class Rewound(TypedDict):
+    """The conversation no longer has what lies between `seq` and this event."""
+
+    cursorId: str
+    seq: int  # where the first dropped turn began
+    turns: int  # how many it drops
 
 
 class Asked(TypedDict):
@@ -125,6 +140,8 @@ settings = _writer(Fact.SETTINGS, Settings)
 held = _writer(Fact.HELD, Held)
 dropped = _writer(Fact.DROPPED, Dropped)
 inserted = _writer(Fact.INSERTED, Inserted)
+steered = _writer(Fact.STEERED, Steered)
+rewound = _writer(Fact.REWOUND, Rewound)
 asked = _writer(Fact.ASKED, Asked)
 answered = _writer(Fact.ANSWERED, Answered)
 note = _writer(Fact.NOTE, Note)

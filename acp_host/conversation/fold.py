@@ -64,6 +64,7 @@ NOT_HISTORY: Final = frozenset(
         "available_commands_update",
         "prompt_suggestions_update",
         "replay_complete",
+        "session_rewound",
     }
 )
 
@@ -74,6 +75,7 @@ _NULL_DEFAULTS: Final[dict[str, Json]] = {
     "compaction": {"status": "in_progress"},
 }
 MAX_ID_BYTES: Final = 512
+HOST_NOTES: Final = "acp_host/"  # begins the names of the notes that are no backend's
 REFUSALS: Final = ("reject_once", "reject_always")
 
 

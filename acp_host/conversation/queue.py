@@ -1,18 +1,24 @@
-"""The rules for prompts that wait. Each held prompt is later either inserted or dropped."""
+"""The rules for prompts that wait. Each held prompt is later inserted, steered or dropped.
+
+A steer is held like any prompt until the running turn takes it, so it is never lost.
+"""
 
 from collections.abc import Iterable
 from enum import Enum, auto
+from hashlib import sha256
 from typing import Final
 
-from acp_host.codec import dumps
+from acp_host.codec import Json, dumps
 from acp_host.conversation import facts
 from acp_host.conversation.commands import Prompt
 from acp_host.conversation.events import Draft, Event, host_message, text_of
+from acp_host.conversation.fold import HOST_NOTES
 from acp_host.conversation.phases import Phase
 from acp_host.conversation.state import State
 
 MAX_HELD: Final = 100
 MAX_HELD_BYTES: Final = 128 * 1024 * 1024
+CANNOT_STEER: Final = "This agent cannot be steered, so your message runs after this turn."
 
 
 class Fate(Enum):
@@ -35,6 +41,33 @@ def refusal(state: State, prompt: facts.Held) -> str | None:
 
 def held_with_key(state: State, key: str) -> str | None:
     return next((prompt_id for prompt_id, held in state.held.items() if held["key"] == key), None)
+
+
+def in_order(state: State) -> list[tuple[str, Json]]:
+    """As they will run: steers that their turn never took come first."""
+    return sorted(state.held.items(), key=lambda item: not item[1]["steer"])
+
+
+def listing(state: State, user: str) -> list[Json]:
+    """The queue, as a client is shown it."""
+    return [
+        {"promptId": prompt_id, "own": held["actor"] == user}
+        | {name: held[name] for name in ("actor", "text", "steer")}
+        for prompt_id, held in in_order(state)
+    ]
+
+
+def steering(prompt: facts.Held, actor: str | None) -> list[Draft]:
+    """What makes a held prompt a user message of the running turn."""
+    prompt_id, key = prompt["promptId"], prompt.get("key")
+    message = {"sessionUpdate": "user_message", "messageId": prompt_id, "content": prompt["prompt"]}
+    noted = [Draft(facts.note(noteId=steer_note(key), value=prompt_id))] if key else []
+    return [Draft(facts.steered(promptId=prompt_id), actor), Draft(message, actor), *noted]
+
+
+def steer_note(key: str) -> str:
+    """The name of the note by which a retry finds the steer with its idempotency key."""
+    return f"{HOST_NOTES}steer/{sha256(dumps(key)).hexdigest()}"
 
 
 def holding(state: State, phase: Phase, command: Prompt, actor: str, host_id: str) -> list[Draft]:

@@ -4,7 +4,7 @@
     any  --"idle"--> idle
 
 A turn is everything from leaving idle to returning there. Prompts that arrive meanwhile are
-held, and each held prompt is later either inserted or dropped. Every ask is answered once.
+held, and each held prompt is later inserted, steered or dropped. Every ask is answered once.
 """
 
 from dataclasses import dataclass, field, fields, replace
@@ -24,16 +24,18 @@ from acp_host.conversation.events import (
     is_interruption,
     member,
     objects,
+    text_of,
     typed,
 )
 from acp_host.conversation.fold import CHUNK_KINDS, Key, is_id, patch
 
 # Raise it when `State` gains a field, or folds an event differently. A snapshot of any other
 # version is then passed over, and the state is folded again from the log.
-SNAPSHOT_VERSION: Final = 2
+SNAPSHOT_VERSION: Final = 3
 _VERSION: Final = "needs a newer acp-host"  # a 0.1.0 that is still running quotes it in its error
 
 ACTIVITIES: Final = ("working", "waiting", "interrupted", "idle")
+PREVIEW: Final = 200  # the characters by which a prompt is shown in a list
 
 _BACKGROUND_IDS: Final = {
     "terminal": "terminalId",
@@ -77,6 +79,7 @@ class State:
     mode: Json = field(default_factory=dict)  # its `value`, and `by` whom and `at` what time
     spent: Json = field(default_factory=dict)  # by the latest turn; see usage.py
     meter: Json = field(default_factory=dict)
+    rewinds: list[list[int]] = field(default_factory=list)  # each one's first event, and its own
 
     @property
     def title(self) -> str | None:
@@ -156,7 +159,10 @@ class State:
     def _apply_update(self, event: Event) -> None:
         update = event.update
         # An adopted session keeps the agent's place in the list until it has a turn here.
-        if event.at and (self.in_turn or not self.settings.get("adopted")):
+        # Closing a dead host's turn is no activity either.
+        if event.at and (
+            not self.interrupted if self.in_turn else not self.settings.get("adopted")
+        ):
             self.updated_at = event.at
         match event.kind:
             case "state_update":
@@ -196,6 +202,8 @@ class State:
                 self.deleted_at = self.archived_at = None
                 self.inherited, self.interrupted = event.seq - 1, False
                 self.meter = _without(self.meter, "sum")
+            case Fact.INTERRUPTED if self.in_turn:
+                self.interrupted = True
             case Fact.REOPENED:
                 self.meter = usage.reopened(self.meter, fact["fresh"])
             case Fact.NOTE if fact["noteId"].startswith(NOTE_PREFIX):
@@ -218,8 +226,15 @@ class State:
             case Fact.HELD:
                 prompt = {"seq": event.seq, "at": event.at, "actor": event.actor}
                 prompt |= {"key": fact.get("key"), "host": fact.get("host"), "size": len(event.raw)}
+                prompt |= {
+                    "steer": bool(fact.get("steer")),
+                    "text": text_of(fact["prompt"])[:PREVIEW],
+                }
                 self.held = self.held | {fact["promptId"]: prompt}
-            case Fact.INSERTED | Fact.DROPPED:
+            case Fact.REWOUND:
+                self.rewinds = [*self.rewinds, [max(min(fact["seq"], event.seq), 0), event.seq]]
+                self.updated_at, self.interrupted = event.at, False
+            case Fact.INSERTED | Fact.STEERED | Fact.DROPPED:
                 self.held = _without(self.held, fact["promptId"])
             case Fact.ASKED:
                 ask = {"method": fact["method"], "params": fact["params"]}

@@ -30,10 +30,19 @@ def insertion(state: State, prompt: facts.Held, actor: str | None, *more: Json) 
 
 
 def report(
-    state: State, running: bool, ending: Json | None = None, background: list[Json] | None = None
+    state: State,
+    running: bool,
+    ending: Json | None = None,
+    background: list[Json] | None = None,
+    blocked: bool | None = None,
 ) -> list[Draft]:
-    """The `state_update` that is due, if any. The background work stays, unless it is given."""
-    working = "requires_action" if state.asked else "running"
+    """The `state_update` that is due, if any. What is not given stays as it is.
+
+    A turn is `blocked` while it does nothing but wait for an answer.
+    """
+    if blocked is None:
+        blocked = state.status.get("state") == "requires_action"
+    working = "requires_action" if blocked and state.asked else "running"
     update: Json = {"sessionUpdate": "state_update", "state": working if running else "idle"}
     update |= ending or {}
     listed = state.status.get("background") if background is None else background

@@ -12,9 +12,17 @@ from acp_host.codec import Json
 from acp_host.conversation.events import member, objects, typed
 
 MODEL_META: Final = "acp_host/model"  # in the `_meta` of a turn's usage
-COUNTS: Final = ("total", "input", "cached", "cache_write", "output")
+_FIELDS: Final = {
+    "total": "totalTokens",
+    "input": "inputTokens",
+    "cached": "cachedReadTokens",
+    "cache_write": "cachedWriteTokens",
+    "output": "outputTokens",
+}
+COUNTS: Final = tuple(_FIELDS)
 _LARGEST: Final = 2**40  # so that sums fit a column
 _MOST_MODELS: Final = 32
+_CORRECTED: Final = 0.9  # a total that falls only to this part of itself has not begun anew
 
 Tokens = dict[str, int]  # by the names in COUNTS
 ByModel = dict[str, Tokens]  # "" for a model that is not named
@@ -41,6 +49,15 @@ def tokens_in(report: Any) -> Tokens:
         total = given + output
     counts = zip(COUNTS, (total, given, cached, written, output), strict=True)
     return {name: number for name, number in counts if number is not None}
+
+
+def as_update(report: Any) -> Json | None:
+    """A turn's report as a `token_usage`, whose input includes the cached tokens."""
+    if "total" not in (tokens := tokens_in(report)):
+        return None
+    counts = {_FIELDS[name]: number for name, number in tokens.items()}
+    model = typed(member(report, "_meta"), MODEL_META, str)
+    return {"sessionUpdate": "token_usage", "usage": counts} | ({"model": model} if model else {})
 
 
 def summed(each: Iterable[Tokens]) -> Tokens:
@@ -73,12 +90,13 @@ def with_totals(spent: Json, meter: Json, update: Json) -> tuple[Json, Json]:
     spent, after, fell = dict(spent), dict(meter), False
     cost = update.get("cost")
     amount, currency = member(cost, "amount"), typed(cost, "currency", str)
+    currency = currency and currency.upper()
     # An agent that is crashing may report zero, and then go on from its earlier total.
     if type(amount) in (int, float) and 0 <= amount < _LARGEST and (amount or "reopened" in meter):
         if meter.get("currency", currency) != currency:
             after |= {"cost": 0, "sum": 0}
             spent.pop("cost", None)
-        fell = amount < after.get("cost", 0)
+        fell = amount < after.get("cost", 0) * (1 if "reopened" in meter else _CORRECTED)
         rise = amount - (0 if fell else after.get("cost", 0))
         spent |= {"cost": round(spent.get("cost", 0) + rise, 9), "currency": currency}
         after |= {"cost": amount, "currency": currency, "sum": round(after.get("sum", 0) + rise, 9)}

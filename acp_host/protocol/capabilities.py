@@ -9,7 +9,7 @@ from acp_host.codec import Json
 from acp_host.conversation.events import member, objects
 from acp_host.protocol.errors import INVALID_PARAMS, UNSUPPORTED_VERSION, RpcError
 from acp_host.protocol.from_v1 import renamed
-from acp_host.protocol.held_back import SEQ_META, SERVED, unadvertised
+from acp_host.protocol.held_back import AIR_REWIND, QUEUE_META, SEQ_META, SERVED, unadvertised
 from acp_host.protocol.to_v1 import omit
 
 LATEST_VERSION: Final = 2
@@ -27,6 +27,7 @@ _V1_GATES: Final = {
     "compaction": ("session", "compaction"),
     "cursors": ("session", "cursors"),
     "booleans": ("session", "configOptions", "boolean"),
+    "token_usage": ("session", "tokenUsage"),
     "terminal_output": ("_meta", "terminal_output"),
 }
 _GATES: Final = {
@@ -35,11 +36,21 @@ _GATES: Final = {
     "suggestions": ("session", "promptSuggestions"),
     "skills": ("session", "commands", "skill"),
     "terminal_auth": ("auth", "terminal"),
+    "rewind": ("session", "rewind"),
     "seq": ("_meta", SEQ_META),
+    "queue": ("_meta", QUEUE_META),
 }
 _V1_FLAGS: Final = ("fs/read_text_file", "fs/write_text_file", "terminal", "terminal_auth")
 _HOST_INFO: Final = {"name": "acp-host", "version": __version__}
-_V2_BASELINE: Final = ("plans", "subagents", "notices", "compaction", "cursors", "booleans")
+_V2_BASELINE: Final = (
+    "plans",
+    "subagents",
+    "notices",
+    "compaction",
+    "cursors",
+    "booleans",
+    "token_usage",
+)
 _INTRODUCTION: Final = (
     *("protocolVersion", "info", "capabilities", "authMethods"),
     *("clientInfo", "clientCapabilities", "agentInfo", "agentCapabilities"),
@@ -61,6 +72,15 @@ def advertises(capabilities: Any, *path: str) -> bool:
     return offer is True or isinstance(offer, dict)
 
 
+def air_capabilities(meta: Any) -> list[Any]:
+    listed = member(meta, "jetbrains", "air", "capabilities")
+    return listed if isinstance(listed, list) else []
+
+
+def air_meta(capabilities: list[Any]) -> Json:
+    return {"jetbrains": {"air": {"version": 1, "capabilities": capabilities}}}
+
+
 @dataclass(frozen=True, slots=True)
 class Client:
     """What a connected client said about itself."""
@@ -78,6 +98,8 @@ class Client:
         gates = _GATES | _V1_GATES if version == 1 else _GATES
         features = {name for name, path in gates.items() if advertises(capabilities, *path)}
         meta = capabilities.get("_meta")
+        if AIR_REWIND in air_capabilities(meta):
+            features.add("air_rewind")
         return cls(
             str(info.get("name", "")),
             frozenset(features.union(() if version == 1 else _V2_BASELINE)),
@@ -132,6 +154,21 @@ class Agent:
         path = ("loadSession",) if action == "load" else ("sessionCapabilities", action)
         return advertises(self.capabilities, *path)
 
+    @property
+    def has_steering_method(self) -> bool:
+        return advertises(self.extra, "_meta", "steering", "supported")
+
+    @property
+    def has_delivery(self) -> bool:
+        return advertises(self.capabilities, "session", "prompt", "delivery", "steer")
+
+    @property
+    def steers_with_prompts(self) -> bool:
+        """Whether it takes a plain prompt into its running turn. Claude does without saying so."""
+        says = self.has_steering_method or advertises(self.capabilities, "session", "steering")
+        is_claude = any(name.endswith("claude-agent-acp") for name in self.names)
+        return self.version > 1 and (says or is_claude)
+
     def offer(self, version: int) -> Json:
         """Its capabilities in the shape of a version, less those that the host decides."""
         own = "sessionCapabilities" if self.version == 1 else "session"
@@ -142,7 +179,9 @@ class Agent:
         for v1, v2 in (("promptCapabilities", "prompt"), ("mcpCapabilities", "mcp")):
             given = _object(session.pop(v2, None) if version == 1 else rest.pop(v1, None))
             other = "stdio" if version == 1 else "sse"  # the transport that it cannot advertise
-            offered = [name for name in omit(given, other, "_meta") if advertises(given, name)]
+            offered = [
+                name for name in omit(given, other, "_meta", "delivery") if advertises(given, name)
+            ]
             if version == 1:
                 rest[v1] = dict.fromkeys(offered, True)
             else:
@@ -205,13 +244,19 @@ class Capabilities:
     def as_result(self, version: int, client: Client) -> Json:
         """The result of `initialize`."""
         result = self._own_result(version, client)
-        if self.agent is None:
-            return result
-        name = "agentCapabilities" if version == 1 else "capabilities"
-        return self.agent.extra | result | {name: _merged(self.agent.offer(version), result[name])}
+        extra = self.agent.extra if self.agent else {}
+        meta: Json = {"steering": {"supported": True}}
+        if "air_rewind" in client.features:
+            meta |= air_meta([*air_capabilities(extra.get("_meta")), AIR_REWIND])
+        if self.agent:
+            name = "agentCapabilities" if version == 1 else "capabilities"
+            result[name] = _merged(self.agent.offer(version), result[name])
+        return _merged(extra, {"_meta": meta}) | result
 
     def _own_result(self, version: int, client: Client) -> Json:
-        session: Json = {name: {} for name in ("delete", "title", "fork", "archive", "status")}
+        session: Json = {
+            name: {} for name in ("delete", "title", "fork", "archive", "status", "options")
+        }
         if self.additional_directories:
             session["additionalDirectories"] = {}
         if self.system_prompt:
@@ -242,6 +287,7 @@ class Capabilities:
                 "authMethods": list(map(_v1_auth_method, methods)),
             }
         session["prompt"] = {name: {} for t, name in _CONTENT.items() if t in self.content}
+        session["prompt"]["delivery"] = {"steer": {}, "queue": {}}
         session["mcp"] = {name: {} for name in ("stdio", "http") if name in self.mcp}
         return {
             "protocolVersion": 2,

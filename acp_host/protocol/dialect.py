@@ -3,13 +3,16 @@
 from typing import Final
 
 from acp_host.codec import Json, dumps
-from acp_host.conversation import asks
+from acp_host.conversation import asks, rewinds, usage
 from acp_host.conversation.events import (
     CLOSING,
     ENVELOPE_META,
     FACT_PREFIX,
     Entry,
+    Event,
+    Fact,
     Run,
+    host_message,
     member,
     objects,
     rfc3339,
@@ -23,6 +26,8 @@ from acp_host.protocol.to_v1 import omit
 
 _NUMBERED_END: Final = b',"_meta":{"' + SEQ_META.encode() + b'":%d}}}\n'
 _END: Final = b"}}\n"
+_OF_TOKENS: Final = ("token_usage", "state_update")
+_REWINDING: Final = frozenset({"rewind", "air_rewind"})
 
 # Frames already encoded for another client of the same batch, by sequence number.
 SharedFrames = dict[int, bytes]
@@ -36,6 +41,8 @@ class Dialect:
         self.agent_version = agent_version
         self.features = client.features
         self._numbered = "seq" in client.features
+        self.own_rewind: str | None = None  # the cursor to which it trims its view by itself
+        self._has_counted = False  # whether this turn has had a `token_usage`
         self.address(session_id)
 
     def address(self, session_id: str) -> None:
@@ -46,9 +53,11 @@ class Dialect:
         if isinstance(entry, Run):
             return self._run(entry, shared)
         child, update = unwrap(entry.update)
+        if entry.kind == Fact.REWOUND:
+            return self._rewound(entry)
         if update["sessionUpdate"].startswith(FACT_PREFIX):
             return b""
-        frames = []
+        frames = [self._token_usage(entry)] if entry.kind in _OF_TOKENS else []
         for sent in self.translate(update, child):
             raw = entry.raw if sent is entry.update else None
             frames.append(self._frame(sent, child, entry.seq, raw))
@@ -64,6 +73,12 @@ class Dialect:
         match update["sessionUpdate"]:
             case "prompt_suggestions_update" if "suggestions" not in self.features:
                 return []
+            case "session_rewound" if "rewind" not in self.features:
+                return []
+            case "cursor_update" if isinstance(offered := update.get("capabilities"), dict):
+                is_prompts = member(update, "anchor", "messageId") == update["cursorId"]
+                rewind: Json = {"rewind": {}} if is_prompts and self.features & _REWINDING else {}
+                return [update | {"capabilities": omit(offered, "rewind") | rewind}]
             case "available_commands_update":
                 commands = self._commands(objects(update.get("availableCommands")))
                 return [update | {"availableCommands": commands}]
@@ -104,6 +119,26 @@ class Dialect:
         if ask["method"] == asks.ELICITATION and params.get("mode") not in self.features:
             return None
         return params
+
+    def _rewound(self, event: Event) -> bytes:
+        cursor_id = event.update["cursorId"]
+        if "rewind" in self.features:
+            return self.frames(
+                {"sessionUpdate": "session_rewound", "cursorId": cursor_id}, seq=event.seq
+            )
+        if cursor_id == self.own_rewind:
+            return b""
+        told = host_message(rewinds.in_words(event.update, event.actor))
+        return self.frames(told | {"messageId": f"rewound_{event.seq}"}, seq=event.seq)
+
+    def _token_usage(self, event: Event) -> bytes:
+        """The earlier schema has a turn's tokens in its end, and the later in an update."""
+        if event.kind == "token_usage" or event.update.get("state") != "idle":
+            self._has_counted |= event.kind == "token_usage"
+            return b""
+        counted, self._has_counted = self._has_counted, False
+        update = None if counted else usage.as_update(event.update.get("usage"))
+        return self.frames(update, seq=event.seq) if update else b""
 
     def _commands(self, commands: list[Json]) -> list[Json]:
         return [c for c in commands if c.get("type") != "skill" or "skills" in self.features]

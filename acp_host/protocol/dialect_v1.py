@@ -1,6 +1,7 @@
 """The v1 dialect. v1 has no upserts, so this remembers enough of what each client was sent."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, Final
 from zlib import crc32
 
@@ -13,7 +14,9 @@ from acp_host.conversation.events import (
     FINAL_STATUSES,
     MESSAGE_CHUNKS,
     MESSAGE_TYPES,
+    NOTICE_META,
     Entry,
+    Fact,
     Run,
     host_message,
     is_interruption,
@@ -24,6 +27,7 @@ from acp_host.conversation.events import (
 from acp_host.conversation.fold import Entity, Key, identify, patch
 from acp_host.conversation.state import State
 from acp_host.protocol import meta_terminals, to_v1
+from acp_host.protocol.anchors import Anchors
 from acp_host.protocol.capabilities import Client
 from acp_host.protocol.dialect import Dialect, SharedFrames
 from acp_host.protocol.from_v1 import MAIN_PLAN
@@ -32,6 +36,8 @@ from acp_host.protocol.pacing import Pacing
 # Kinds that keep their shape, and the feature that a client needs to be sent them.
 _GATED: Final = {
     "notice": "notices",
+    "token_usage": "token_usage",
+    "session_rewound": "rewind",
     "compaction_summary_chunk": "compaction",
     "cursor_update": "cursors",
     "prompt_suggestions_update": "suggestions",
@@ -56,6 +62,7 @@ class V1Dialect(Dialect):
         self.own_terminals: set[str] = set()
         self._snapshots: dict[tuple[str, str], Json] = {}
         self._mode: Any = None
+        self._ids = (f"notice_{number}" for number in count(1))
         self.restart()
 
     def restart(self) -> None:
@@ -69,6 +76,7 @@ class V1Dialect(Dialect):
         self._terminals: FIFOCache[str, Entity] = FIFOCache(_REMEMBERED)
         self._shown_plan: str | None = None
         self._pacing = Pacing()
+        self._anchors = Anchors()
 
     def prime(self, entity: Entity) -> None:
         self.translate(entity.update, entity.child)
@@ -77,7 +85,10 @@ class V1Dialect(Dialect):
         if isinstance(entry, Run):
             self._count(("", MESSAGE_CHUNKS[entry.kind], entry.message_id), "".join(entry.texts))
         elif entry.kind == "state_update" and entry.message_id != self.own_prompt:
-            return self._told(member(entry.update, "error", "message"), entry.seq)
+            told = self._told(member(entry.update, "error", "message"), entry.seq)
+            return super().live(entry, shared) + told
+        elif entry.kind == Fact.REWOUND:
+            self._anchors.rewind(entry.update["cursorId"])
         return super().live(entry, shared)
 
     def _told(self, error: Any, seq: int) -> bytes:
@@ -131,8 +142,14 @@ class V1Dialect(Dialect):
             return []
         if kind in MESSAGE_CHUNKS or kind in MESSAGE_TYPES:
             return self._message(update, child)
+        if kind in _GATED and _GATED[kind] in self.features:
+            return self._cursor(update, child) if kind == "cursor_update" else [update]
+        if kind == "notice" and member(update, "_meta", NOTICE_META):
+            return self._message(
+                host_message(update["title"]) | {"messageId": next(self._ids)}, child
+            )
         if kind in _GATED:
-            return [update] if _GATED[kind] in self.features else []
+            return []
         match kind:
             case "tool_call_update" | "tool_call_content_chunk":
                 return self._tool_call(update, child)
@@ -141,6 +158,8 @@ class V1Dialect(Dialect):
             case "plan_update" | "plan_removed":
                 return self._plan(update)
             case "compaction_update" if "compaction" in self.features:
+                if not child and ("", "compaction", update["compactionId"]) not in self._unfinished:
+                    self._anchors.began("compaction", update["compactionId"])
                 return [update | {"status": self._follow(update, child).status}]
             case "available_commands_update":
                 commands = to_v1.commands(update.get("availableCommands"))
@@ -151,10 +170,19 @@ class V1Dialect(Dialect):
                 return self._snapshot(update, child)
         return [update] if self._as_sent and kind not in _ONLY_IN_V2 else []
 
+    def _cursor(self, update: Json, child: str) -> list[Json]:
+        anchored_to = member(update, "anchor", "messageId")
+        if anchored_to and anchored_to in (self.own_prompt, *self.own_steers):
+            if (anchor := self._anchors.before(anchored_to)) is None:
+                return []
+            return [each | {"anchor": anchor} for each in super().translate(update, child)]
+        return super().translate(update, child)
+
     def _message(self, update: Json, child: str) -> list[Json]:
         kind, message_id = update["sessionUpdate"], update["messageId"]
         key: Key = (child, MESSAGE_CHUNKS.get(kind) or kind, message_id)
         if key[:2] == ("", "user_message") and message_id in (self.own_prompt, *self.own_steers):
+            self._anchors.began("user_message", message_id, is_sent=False)
             return []
         if kind in MESSAGE_CHUNKS:
             blocks = self._blocks([update.get("content")])
@@ -170,15 +198,18 @@ class V1Dialect(Dialect):
 
     def _count(self, key: Key, outline: str) -> None:
         length, checksum = self._sent.get(key, (0, 0))
+        if outline and not length and not key[0]:
+            self._anchors.began(*key[1:])
         self._sent[key] = length + len(outline), crc32(outline.encode(), checksum)
 
     def _unsent(self, key: Key, blocks: list[Json]) -> list[Json]:
         """What a whole message adds to the chunks already sent."""
-        length, checksum = self._sent.pop(key, (0, 0))
+        length, checksum = self._sent.get(key, (0, 0))
         outline = _outline(blocks)
-        self._count(key, outline)
         if not length:
+            self._count(key, outline)
             return blocks
+        self._sent[key] = len(outline), crc32(outline.encode())
         if crc32(outline[:length].encode()) != checksum:
             # v1 cannot take text back, so a revised message follows its first version.
             return [text_block("\n\n"), *blocks] if blocks else []
@@ -217,6 +248,8 @@ class V1Dialect(Dialect):
         if (child, call.id) in self._announced:
             return [{"sessionUpdate": "tool_call_update", **fields}]
         self._announced.add((child, call.id))
+        if not child:
+            self._anchors.began("tool_call", call.id)
         return [{"sessionUpdate": "tool_call", "title": fields.get("name", "Tool call"), **fields}]
 
     def _tool_fields(self, update: Json) -> Json:

@@ -11,6 +11,11 @@ from acp_host.codec import Json
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 
 STEER = "_session/steering"
+ADAPTERS_REWIND = "_session/rewind"
+QUEUE = "_acp_host/queue"
+WITHDRAW = "_acp_host/withdraw"
+PROMPTS = "_acp_host/prompts"
+DROPPED_META = "acp_host/dropped"  # in the result of a rewind
 
 MAX_PATH_BYTES = 2048
 MAX_DIRECTORIES = 4096
@@ -80,6 +85,11 @@ def _block(block: Json) -> None:
         if not isinstance(resource, dict):
             raise ValueError("resource content needs an object 'resource'")
         _require_strings(resource, "a resource", "uri", "blob" if "blob" in resource else "text")
+
+
+def _all_text(blocks: list[Json]) -> None:
+    if any(block["type"] != "text" for block in blocks):
+        raise ValueError("a system prompt must be text")
 
 
 def _server(server: Any) -> None:
@@ -170,7 +180,7 @@ class ConfigValue(Params):
 
 class SystemPrompt(Params):
     mode: Literal["append", "override"]
-    content: Blocks
+    content: Annotated[Blocks, _strictly(_all_text)]
 
 
 class NewSession(Params):
@@ -200,6 +210,24 @@ class ListSessions(Params):
 class Prompt(SessionParams):
     prompt: Annotated[Blocks, _strictly(_filled)]
     idempotency_key: Annotated[str, Field(min_length=1, max_length=MAX_KEY_LENGTH)] | None = None
+
+
+class PromptV2(Prompt):
+    delivery: Literal["steer", "queue"] | None = None
+
+
+class Withdraw(SessionParams):
+    prompt_id: str
+
+
+class Rewind(SessionParams):
+    cursor_id: str
+
+
+class Options(Params):
+    cwd: Path
+    additional_directories: Annotated[list[Path], AfterValidator(_few)] | None = None
+    session_id: str | None = None
 
 
 class SetConfigOption(ConfigValue):

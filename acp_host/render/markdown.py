@@ -55,6 +55,7 @@ def render(database: Database, conn: Connection, session_id: str) -> Iterator[st
             by = f" by {_inline(item.info.actor)}" if item.info.actor else ""
             began = "Turn" if item.info.adopted else f"Started{by} at"
             title = f"Turn {item.info.turn}" + " (copied by the fork)" * item.info.inherited
+            title += " (rewound)" * bool(item.info.rewound)
             yield f"\n## {title}\n\n{began} {moment(item.info.started_at)}.\n"
         elif isinstance(item, TurnEnd):
             yield _ending(item.info)

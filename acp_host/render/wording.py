@@ -6,6 +6,7 @@ from typing import Final
 from acp_host.codec import Json
 from acp_host.conversation.audit import ALWAYS, MODE
 from acp_host.conversation.events import UNREPORTED_END, known_time, member
+from acp_host.conversation.fold import REFUSALS
 
 UNDATED: Final = "adopted, time unknown"
 
@@ -76,7 +77,10 @@ def permission(audit: Json) -> str:
         return f"Not asked{mode}, after an “always allow”"
     if outcome == MODE:
         return f"Not asked{mode}" + ", which was set" * ("by" in audit)
-    return verdict(outcome)[1] if outcome else ""
+    words = verdict(outcome)[1] if outcome else ""
+    return (
+        f"Allowed at first. Then: {words}" if "allowed" in audit and outcome in REFUSALS else words
+    )
 
 
 def lines_changed(counts: tuple[int, int]) -> str:

@@ -116,6 +116,7 @@ class Journal:
         self.failure: StoreError | None = None
         self.on_commit: Callable[[list[Entry]], None] = lambda entries: None
         self.on_failure: Callable[[StoreError], None] = lambda error: None
+        self.on_progress: Callable[[], None] = lambda: None  # text, though it was thought blocked
         self.statuses = Statuses()
         self.chooser: str | None = None  # who is setting an option, which an agent may announce
         self.withheld = False  # whether an unlisted session is still kept from the feed
@@ -171,7 +172,7 @@ class Journal:
             own_id = update["messageId"] = self._message_id(child, kind, update.get("messageId"))
         elif kind in ("session_message", "session_message_chunk"):
             own_id = update["messageId"]
-        elif kind in (Fact.HELD, Fact.INSERTED, Fact.DROPPED):
+        elif kind in (Fact.HELD, Fact.INSERTED, Fact.STEERED, Fact.DROPPED):
             own_id = update["promptId"]
             if kind == Fact.INSERTED:
                 self._pending.minted.add(own_id)
@@ -319,6 +320,8 @@ class Journal:
         return state.head + 1, at, None, own_id
 
     def _message_id(self, child: str, kind: str, given: str | None) -> str:
+        if self._state.asked and kind in MESSAGE_CHUNKS and not child:
+            self.on_progress()
         current_kind, current_id = self._messages.get(child, ("", ""))
         continues = kind == current_kind and kind in MESSAGE_CHUNKS
         if given:

@@ -7,7 +7,7 @@ from cachetools import FIFOCache
 from sqlalchemy import Connection, bindparam, select
 
 from acp_host.codec import Json, storable
-from acp_host.conversation.events import MAX_SEQ, MESSAGE_CHUNKS, Entry, Event, Run, text_of
+from acp_host.conversation.events import MAX_SEQ, MESSAGE_CHUNKS, Entry, Event, Run, expand, text_of
 from acp_host.conversation.fold import Key, is_chunk, key_of
 from acp_host.store import delta
 from acp_host.store.damage import DamagedRowError, stored_json
@@ -195,3 +195,8 @@ class LogReader:
         if len(body) >= delta.MIN_BYTES:
             self._bodies[seq] = body
         return body
+
+
+def event_at(conn: Connection, session: int, seq: int) -> Event:
+    (event,) = expand(LogReader(session, seq - 1).page(conn, seq))
+    return event

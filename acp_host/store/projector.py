@@ -113,7 +113,7 @@ class Projector:
         for entry, chain in zip(entries, chains, strict=True):
             starts_turn = entry.turn is not None and entry.turn > self.state.turns
             chunk = is_chunk(entry)
-            state, spent = self.state, self.state.spent
+            state, spent, meter = self.state, self.state.spent, self.state.meter
             was_in_turn = state.in_turn or starts_turn
             if starts_turn:
                 self._start_turn(session, entry, changes)
@@ -126,6 +126,8 @@ class Projector:
             if isinstance(entry, Event):
                 if state.spent is not spent and state.spent and state.turns:
                     changes.add(session, turn_rows.spending(state))
+                if "cost" in state.meter and "currency" not in meter:
+                    changes.add(session, turn_rows.first_cost(state))
                 if entry.turn and entry.kind == "usage_update":
                     changes.add(session, turn_rows.context(state))
                 elif was_in_turn and not state.in_turn:
@@ -171,6 +173,8 @@ class Projector:
         elif (entity := self._fold(conn, session, event, False)) and entity.type == "tool_call":
             auditor.updated(entity, event, state)
         state.apply(event)
+        if event.kind == Fact.REWOUND:
+            changes.add(session, turn_rows.rewind(state))
         self._audit(conn, session, event, auditor.after(state))
 
     def _audit(
@@ -179,7 +183,10 @@ class Projector:
         for key, change in changes:
             if slot := self._known(conn, session, key):
                 slot.entity.audit = audit.changed(slot.entity.audit, event.seq, change)
-                self._settle(key, slot)
+                if slot.before_chunks:  # settling would write all of its output again
+                    self._due[key] = slot
+                else:
+                    self._settle(key, slot)
 
     def _known(self, conn: Connection, session: int, key: Key) -> _Slot | None:
         if key not in self._slots and (row := history.stored_row(conn, session, key)):
@@ -294,11 +301,11 @@ class Projector:
                 changes.add(session, turn_rows.request(event))
         elif ask := self.state.asked.get(fact["askId"]):
             params, rule = ask["params"], None
-            is_always = asks.outcome_of(params, fact["result"]) == "allow_always"
-            key = asks.call_asked_about(params) if is_always else None
+            outcome = asks.outcome_of(params, fact["result"])
+            key = asks.call_asked_about(params) if outcome.endswith("_always") else None
             if slot := key and self._known(conn, session, key):
-                rule = audit.rule_of(slot.entity)
-                self._auditor.grants[rule] = {"by": event.actor, "at": event.at}
+                rule, given = audit.rule_of(slot.entity), {"by": event.actor, "at": event.at}
+                self._auditor.grants[rule] = given if outcome == "allow_always" else {}
             changes.add(session, turn_rows.answer(event, params, rule))
 
 

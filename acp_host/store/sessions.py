@@ -12,8 +12,9 @@ from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, 
 
 from acp_host.codec import dumps_text, storable
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote
-from acp_host.conversation.events import to_datetime
+from acp_host.conversation.events import to_datetime, typed
 from acp_host.conversation.fold import MAX_ID_BYTES
+from acp_host.conversation.queue import steer_note
 from acp_host.conversation.state import State, snapshot_fields
 from acp_host.store import agents, history
 from acp_host.store.append import Tip
@@ -246,9 +247,10 @@ def titled_by_user(conn: Connection, session_id: str) -> bool:
 
 
 def prompt_with_key(conn: Connection, session: int, idempotency_key: str) -> str | None:
-    """The ID of the prompt that was inserted with this key."""
+    """The ID of the prompt that was inserted or steered with this key."""
     query = select(turns.c.message_id).where(
         turns.c.session == session, turns.c.idempotency_key == dumps_text(idempotency_key)
     )
-    prompt_id: str | None = conn.scalar(query)
-    return prompt_id
+    note = history.find(conn, session, ("", "note", steer_note(idempotency_key)))
+    found: str | None = typed(note.update, "value", str) if note else conn.scalar(query)
+    return found

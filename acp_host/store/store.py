@@ -13,6 +13,7 @@ import anyio.to_thread
 from sqlalchemy import Connection, select
 
 from acp_host.codec import Json
+from acp_host.conversation import rewinds
 from acp_host.conversation.config import options_after
 from acp_host.conversation.events import MAX_SEQ, Entry, Event, Fact, expand
 from acp_host.conversation.fold import Entity, checked_id
@@ -164,7 +165,8 @@ class Store:
         def transcript(conn: Connection) -> list[Entity]:
             tip = load_tip(conn, session_id)
             seq = tip.state.head if at_seq is None else _bounded(at_seq)
-            found = history.transcript(conn, tip.key, seq)
+            by_then = [each for each in tip.state.rewinds if each[1] <= seq]
+            found = rewinds.kept(history.transcript(conn, tip.key, seq), by_then)
             return [entity for entity in found if entity.type not in ("note", "cursor")]
 
         return await self.reading(transcript)

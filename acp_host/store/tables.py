@@ -209,6 +209,7 @@ turns = Table(
     Column("cache_write_tokens", BigInteger),
     Column("model", Text),  # the one that had the most tokens
     Column("models", Text),  # the tokens of each as JSON, if there are several
+    Column("rewound", BigInteger),  # the event that dropped it from the conversation
     Index("turns_by_message", "message_id"),
     _partial("turns_by_key", _HAS_KEY, "session", "idempotency_key"),
     sqlite_with_rowid=False,

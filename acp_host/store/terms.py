@@ -45,7 +45,9 @@ def searchable(entity: Entity) -> str:
         links = (block.get("resource", block) for block in objects(content))
         return "\n".join(_strings([entity.text, *(member(link, "uri") for link in links)], []))
     if entity.type == "terminal":
-        output = without_controls(terminal_text(entity.update))
+        output = without_controls(
+            terminal_text(entity.update).replace("\r\n", "\n").replace("\r", "\n")
+        )
         return "\n".join(_strings([entity.update.get("command"), output or None], []))
     names = _SEARCHED_FIELDS.get(entity.type, ())
     if entity.type == "tool_call" and status_of(entity) not in ("pending", "in_progress"):

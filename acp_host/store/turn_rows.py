@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, bindparam, select, text
 
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation import asks, usage
@@ -27,9 +27,31 @@ _START_TURN = inserting(turns, "session", "turn", *_START)
 _SET_CONTEXT, _SET_SPENT, _END_TURN = (updating(turns, *each) for each in (_CONTEXT, _SPENT, _END))
 _ASK = inserting(permissions, "session", *_ASKED)
 _ANSWER = updating(permissions, *_ANSWERED)
-STATEMENTS: Final = (_START_TURN, _SET_CONTEXT, _SET_SPENT, _END_TURN, _ASK, _ANSWER)  # in order
+_REWIND = Statement(
+    text(
+        "UPDATE turns SET rewound = :own WHERE session = :session"
+        " AND first_seq BETWEEN :first AND :own AND rewound IS NULL"
+    )
+)
+_COVER = Statement(
+    text(
+        "UPDATE turns SET total_cost = 0 WHERE session = :session"
+        " AND turn < :turn AND agent = :agent AND total_cost IS NULL"
+    )
+)
+# In the order in which a transaction runs them.
+STATEMENTS: Final = (
+    _START_TURN,
+    _SET_CONTEXT,
+    _SET_SPENT,
+    _END_TURN,
+    _COVER,
+    _REWIND,
+    _ASK,
+    _ANSWER,
+)
 _GRANTS = Statement(
-    select(*permissions.c["rule", "decided_by", "decided_at"])
+    select(*permissions.c["rule", "outcome", "decided_by", "decided_at"])
     .where(permissions.c.session == bindparam("session"), permissions.c.rule.is_not(None))
     .order_by(permissions.c.seq)
 )
@@ -68,6 +90,15 @@ def turn_end(state: State, idle: Json, chain: bytes, alive_at: int | None) -> Ro
     return _END_TURN, _row(_END, *values, turn=state.turns)
 
 
+def first_cost(state: State) -> Row:
+    """An agent's first running total covers its earlier turns, which then need no estimate."""
+    return _COVER, {"turn": state.turns, "agent": state.agent}
+
+
+def rewind(state: State) -> Row:
+    return _REWIND, _row(("first", "own"), *state.rewinds[-1])
+
+
 def request(event: Event) -> Row:
     params = event.update["params"]
     title, call = typed(params, "title", str), asks.call_asked_about(params)
@@ -83,7 +114,10 @@ def answer(event: Event, params: Json, rule: str | None) -> Row:
 
 
 def grants(conn: Connection, session: int) -> dict[str, Json]:
-    return {rule: {"by": by, "at": at} for rule, by, at in _GRANTS.run(conn, session=session)}
+    return {
+        rule: {"by": by, "at": at} if outcome == "allow_always" else {}
+        for rule, outcome, by, at in _GRANTS.run(conn, session=session)
+    }
 
 
 def _row(names: tuple[str, ...], *values: object, **identity: object) -> Json:

@@ -138,7 +138,8 @@ class Streamable:
         link = self._link(request, visitor)
         params = getattr(message, "params", None)
         named = params.get("sessionId") if isinstance(params, dict) else None
-        if isinstance(named, str) and named != request.headers.get(SESSION_HEADER):
+        is_routed = isinstance(named, str) and getattr(message, "method", "") != "session/options"
+        if is_routed and named != request.headers.get(SESSION_HEADER):
             raise Refusal(400, f"The {SESSION_HEADER} header must match the message's sessionId")
         await link.connection.receive(message)
         return Response(status_code=202)
@@ -199,6 +200,8 @@ class Streamable:
         session_id = request.headers.get(SESSION_HEADER)
         if _EVENTS not in request.headers.get("accept", "").lower():
             raise Refusal(406, f"The Accept header must include {_EVENTS}")
+        if session_id is not None and not await link.connection.can_see(session_id):
+            raise Refusal(404, "There is no such session")
         if session_id in link.reading:
             raise Refusal(409, "This stream already has a reader")
         if len(link.reading) >= MAX_STREAMS:

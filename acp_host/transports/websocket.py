@@ -44,6 +44,8 @@ async def serve_websocket(
                 # The relay's input has ended, and a WebSocket cannot be half closed.
                 await first_of(finish(connection), receive())
                 break
+            if event.get("bytes"):
+                continue  # the protocol has only text frames
             metrics.received.inc()
             await connection.receive(jsonrpc.parse(frame))
         return 1000, ""

@@ -62,6 +62,7 @@ def change_tables() -> None:
         sa.Column("cost", sa.Double),
         *(sa.Column(f"{n}_tokens", sa.BigInteger) for n in ("total", "cached", "cache_write")),
         *(sa.Column(name, sa.Text) for name in ("model", "models")),
+        sa.Column("rewound", sa.BigInteger),
     ):
         op.add_column("turns", column)
     op.create_table("stale", key("session"))

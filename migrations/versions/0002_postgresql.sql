@@ -58,11 +58,16 @@ SELECT
     acp_time(t.started_at) AS started_at,
     acp_time(t.ended_at) AS ended_at,
     nullif(t.ended_at, 0) - t.started_at AS duration_ms,
-    t.stop_reason, t.error, t.first_seq, t.last_seq,
+    CASE WHEN t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)
+        THEN 'error' ELSE t.stop_reason END AS stop_reason,
+    CASE WHEN t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)
+        THEN 'The host stopped unexpectedly during this turn' ELSE t.error END AS error,
+    t.first_seq, t.last_seq,
     t.first_seq <= s.inherited AS inherited,
     encode(t.chain, 'hex') AS chain,
     t.started_at = 0 AS adopted,
-    t.interrupted OR (t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)) AS interrupted
+    t.interrupted OR (t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)) AS interrupted,
+    t.rewound IS NOT NULL AS rewound
 FROM sessions s JOIN turns t ON t.session = s.key;
 
 CREATE OR REPLACE VIEW acp_usage AS
@@ -176,7 +181,7 @@ SELECT
     coalesce(fields -> 'content', source -> 'content') AS content,
     coalesce(fields -> 'rawInput', source -> 'rawInput') AS input,
     coalesce(fields -> 'rawOutput', source -> 'rawOutput') AS output,
-    audit, inherited,
+    audit, inherited, rewound,
     coalesce((stored.audit ->> 'status'), CASE
         WHEN status IN ('pending', 'in_progress') AND key >> 32 IN (SELECT key FROM abandoned)
         THEN 'interrupted' ELSE status END) AS outcome,
@@ -188,7 +193,8 @@ FROM (
         n.text, (s.key << 32) + n.last_seq AS last_key, (s.key << 32) + 4294967295 AS end_key,
         acp_json(n.body) AS fields,
         (SELECT acp_json(payload) FROM event_bodies WHERE key = (s.key << 32) + n.source) AS source,
-        acp_json(n.audit) AS audit, n.key & 4294967295 <= s.inherited AS inherited
+        acp_json(n.audit) AS audit, n.key & 4294967295 <= s.inherited AS inherited,
+        (SELECT rewound FROM turns WHERE session = s.key AND turn = n.turn) IS NOT NULL AS rewound
     FROM sessions s
     JOIN entities n ON s.key = n.session
         AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
@@ -220,7 +226,7 @@ SELECT
         ) later
     ), '') ELSE '' END AS text,
     acp_time(m.at) AS at,
-    m.subagent, m.inherited
+    m.subagent, m.inherited, m.rewound
 FROM entity_details m
 WHERE m.type IN ('user_message', 'agent_message', 'agent_thought');
 
@@ -246,7 +252,7 @@ SELECT
     (c.audit ->> 'by') AS decided_by,
     acp_time((c.audit ->> 'at')::bigint) AS decided_at,
     (c.audit ->> 'mode') AS mode,
-    c.inherited
+    c.inherited, c.rewound
 FROM entity_details c
 LEFT JOIN LATERAL (
     SELECT text, body FROM entities
@@ -264,7 +270,7 @@ SELECT
     coalesce(file.operation, t.fields ->> 'kind', 'other') AS operation,
     file.old_path, t.outcome AS status,
     acp_time(t.at) AS at,
-    t.subagent, t.inherited
+    t.subagent, t.inherited, t.rewound
 FROM entity_details t, LATERAL (
     -- Each file in the call's diffs, and each of its locations that no diff names.
     WITH items (item) AS (

@@ -47,11 +47,16 @@ SELECT
     strftime('%Y-%m-%d %H:%M:%f', nullif(t.started_at, 0) / 1000.0, 'unixepoch') AS started_at,
     strftime('%Y-%m-%d %H:%M:%f', nullif(t.ended_at, 0) / 1000.0, 'unixepoch') AS ended_at,
     nullif(t.ended_at, 0) - t.started_at AS duration_ms,
-    t.stop_reason, t.error, t.first_seq, t.last_seq,
+    CASE WHEN t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)
+        THEN 'error' ELSE t.stop_reason END AS stop_reason,
+    CASE WHEN t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)
+        THEN 'The host stopped unexpectedly during this turn' ELSE t.error END AS error,
+    t.first_seq, t.last_seq,
     t.first_seq <= s.inherited AS inherited,
     nullif(lower(hex(t.chain)), '') AS chain,
     t.started_at = 0 AS adopted,
-    t.interrupted OR (t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)) AS interrupted
+    t.interrupted OR (t.last_seq IS NULL AND s.key IN (SELECT key FROM abandoned)) AS interrupted,
+    t.rewound IS NOT NULL AS rewound
 FROM sessions s JOIN turns t ON t.session = s.key;
 
 DROP VIEW acp_usage;
@@ -181,7 +186,8 @@ FROM (
             SELECT replace(replace(replace(payload, '\\', char(1)), '\u0000', '\ufffd'), char(1), '\\')
             FROM event_bodies WHERE key = (s.key << 32) + n.source
         ) AS source,
-        n.audit, n.key & 4294967295 <= s.inherited AS inherited
+        n.audit, n.key & 4294967295 <= s.inherited AS inherited,
+        (SELECT rewound FROM turns WHERE session = s.key AND turn = n.turn) IS NOT NULL AS rewound
     FROM sessions s
     JOIN entities n
         ON s.key = n.session AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
@@ -218,7 +224,7 @@ SELECT
         )
     ), '') ELSE '' END AS text,
     strftime('%Y-%m-%d %H:%M:%f', m.at / 1000.0, 'unixepoch') AS at,
-    m.subagent, m.inherited
+    m.subagent, m.inherited, m.rewound
 FROM entity_details m
 WHERE m.type IN ('user_message', 'agent_message', 'agent_thought');
 
@@ -245,7 +251,7 @@ SELECT
     json_extract(c.audit, '$.by') AS decided_by,
     strftime('%Y-%m-%d %H:%M:%f', json_extract(c.audit, '$.at') / 1000.0, 'unixepoch') AS decided_at,
     json_extract(c.audit, '$.mode') AS mode,
-    c.inherited
+    c.inherited, c.rewound
 FROM (
     -- With two paths, json_extract keeps a value as JSON: [value,null].
     SELECT
@@ -272,7 +278,7 @@ SELECT
     json_extract(file.value, '$.oldPath') AS old_path,
     t.outcome AS status,
     strftime('%Y-%m-%d %H:%M:%f', t.at / 1000.0, 'unixepoch') AS at,
-    t.subagent, t.inherited
+    t.subagent, t.inherited, t.rewound
 FROM entity_details t, json_each((
     -- Each file in the call's diffs, and each of its locations that no diff names.
     WITH items (item) AS (

@@ -206,5 +206,5 @@ def test_sigterm_ends_the_turn_in_the_log_and_exits(spawn, db):
     client.wire.process.send_signal(signal.SIGTERM)
     assert client.wire.wait() == 0
     assert sql(db, "SELECT count(*) FROM acp_turns WHERE ended_at IS NOT NULL") == [(1,)]
-    assert sql(db, "SELECT status FROM acp_tool_calls") in ([("failed",)], [("cancelled",)])
+    assert sql(db, "SELECT status FROM acp_tool_calls") == [("interrupted",)]
     assert "Traceback" not in client.wire.stderr

@@ -79,7 +79,7 @@ def test_a_kill_at_full_speed_loses_no_chunk_that_a_client_saw(spawn, db, versio
         [seen] = client.view(session, turn.since).texts()
 
         client = spawn(db, version)
-        saved = client.load(session).texts()[-1]
+        saved = client.load(session).answers[-1]
         assert saved.startswith(seen)
         assert saved == counted(0, len(saved.split()))
         assert client.prompt(session, "go on") == "heard: go on"
@@ -134,9 +134,8 @@ def test_an_old_held_prompt_expires_and_its_text_is_shown(spawn, db, version):
     client.wait_text("still wanted")
     client.prompt(session, "last")
     view = client.load(session)
-    [notice] = view.notices
-    assert "still wanted" in notice
-    assert view.texts() == [notice, "heard: last"]
+    assert len(view.notices) == 1 + (version == 1) and "still wanted" in view.notices[-1]
+    assert view.answers == ["heard: last"]
 
 
 @contextlib.contextmanager
@@ -175,7 +174,7 @@ def test_a_full_disk_fails_the_turn_and_writing_resumes_with_room(spawn, db, ver
     assert client.prompt(session, "again") == "heard: again"
     client.kill()
     replay = spawn(db, version).load(session)
-    assert replay.texts() == client.view(session).texts() == ["saved", "heard: again"]
+    assert replay.answers == client.view(session).answers == ["saved", "heard: again"]
     assert replay.texts("user")[1:] == ["again"]
     assert [call["status"] for call in replay.of("tool_call")] == ["failed"]
     numbers = [seq for (seq,) in sql(db, "SELECT seq FROM acp_events ORDER BY seq")]

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from acp_host import Backend, Store, UnknownSessionError
-from acp_host.conversation.state import SNAPSHOT_VERSION
+from acp_host.conversation.state import SNAPSHOT_VERSION, snapshot_fields
 from acp_host.host.client.connection import MAX_IN_FLIGHT
 from acp_host.testing import connect
 from tests.backends.agents import Puppet
@@ -146,5 +146,5 @@ def test_a_snapshot_of_another_version_is_folded_again(spawn, db):
     client = spawn(db)
     assert client.load(session).texts() == ["heard: hi"]
     assert json.loads(client.prompt(session, ("report", "config")))["mode"] == "code"
-    assert json.loads(sql(db, "SELECT body FROM states")[0][0])["version"] == SNAPSHOT_VERSION
+    assert snapshot_fields(json.loads(sql(db, "SELECT body FROM states")[0][0]))["turns"] == 2
     assert logs.problems(db) == []

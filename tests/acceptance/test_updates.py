@@ -58,7 +58,8 @@ def test_a_finished_tool_call_never_reopens(show, version):
         tool(title="Build", status="in_progress"),
         tool(status="pending"),
         tool(status="completed"),
-        tool(status="in_progress", title="Built"),
+        tool(status="in_progress"),
+        tool(title="Built"),
         tool(status=None),
     )
     statuses = [update["status"] for update in client.updates() if "status" in update]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from acp_host.conversation.events import HOST_CRASHED, Fact
+from acp_host.conversation.fold import encode_output
 from acp_host.render import markdown
 from acp_host.viewer import export
 from tests.audit.readers import document, shown, statuses
@@ -14,7 +15,7 @@ from tests.support.databases import sql
 from tests.support.logs import Log
 from tests.support.waiting import eventually
 
-CHOICES = ("allow_once", "allow_always", "reject_once")
+CHOICES = ("allow_once", "allow_always", "reject_once", "reject_always")
 OPTIONS = [{"optionId": kind, "name": kind, "kind": kind} for kind in CHOICES]
 DECISIONS = "SELECT permission, decided_by IS NOT NULL, mode FROM acp_tool_calls ORDER BY seq"
 
@@ -158,7 +159,7 @@ def check_interrupted(db, cli, session):
     *_, question, ending = shown(db, session)["items"]
     assert (question["outcome"], ending["interrupted"]) == ("cancelled", True)
     assert sql(db, "SELECT state FROM acp_sessions") == [("interrupted",)]
-    assert sql(db, "SELECT interrupted FROM acp_turns") == [(True,)]
+    assert sql(db, "SELECT interrupted, error FROM acp_turns") == [(True, HOST_CRASHED)]
     assert sql(db, "SELECT outcome FROM acp_permissions") == [("cancelled",)]
     assert sql(db, "SELECT permission FROM acp_tool_calls") == [("cancelled",)]
     for module in (markdown, export):
@@ -257,3 +258,50 @@ def test_subagents_have_their_calls_and_their_failures(db):
     assert sql(db, "SELECT subagent FROM acp_tool_calls") == [("task_1",)]
     text = document(markdown, db, "s")
     assert "ls (subagent task_1)" in text and "### Subagent: child\n\n**Failed**" in text
+
+
+def test_a_question_inside_a_calls_block_is_about_that_call(sqlite_db, spawn, cli, version):
+    client = spawn(sqlite_db, version)
+    session = client.new_session()
+    turn = client.start_prompt(
+        session, ("tool", "Migrate", ("approve", "Run?"), ("approve", "Too?"))
+    )
+    for title, choice in (("Run?", "allow_once"), ("Too?", "reject_once")):
+        asked = client.asked()
+        assert asked["params"].get("toolCall", asked["params"])["title"] == title
+        client.choose(asked, choice)
+    turn.end()
+    assert statuses(sqlite_db, session) == ["failed"]
+    assert "Allowed at first. Then: Rejected once" in cli("show", session, "--db", sqlite_db).stdout
+
+
+def test_always_is_credited_only_for_a_like_command_and_until_it_is_refused(db, spawn):
+    client = spawn(db)
+    session = client.new_session()
+    others = ["git status -s", "git push", "git status && rm -rf x"]
+    unasked = (step for n, command in enumerate(others) for step in run(f"u{n}", command))
+    turn = client.start_prompt(
+        session, *run("a", "git status", ask("a")), *unasked, *run("b", "git status", ask("b"))
+    )
+    client.choose(client.asked(), "allow_always")
+    client.choose(client.asked(), "reject_always")
+    turn.end()
+    client.prompt(session, *run("c", "git status"))
+    credited = "SELECT command FROM acp_tool_calls WHERE permission = 'earlier_allow_always'"
+    assert sql(db, credited) == [("git status -s",)] and logs.problems(db) == []
+
+
+def test_closing_dead_work_is_no_activity(db, spawn, crashed):
+    before = sql(db, "SELECT updated_at FROM acp_sessions")
+    spawn(db).new_session()
+    eventually(lambda: sql(db, "SELECT 1 FROM acp_turns WHERE ended_at IS NOT NULL"))
+    assert sql(db, "SELECT updated_at FROM acp_sessions WHERE turns = 1") == before
+
+
+def test_text_that_overwrites_a_line_is_found(sqlite_db):
+    log = Log("s")
+    log.prompt("go")
+    log.add("terminal_update", terminalId="t", output={"data": encode_output("first\rsecond\n")})
+    log.end()
+    log.save(sqlite_db)
+    assert logs.found(sqlite_db, "first") and logs.found(sqlite_db, "second")

@@ -92,7 +92,7 @@ def test_nothing_that_was_running_or_held_runs_after_an_import(source, db, spawn
     assert other.prompt(session, "now") == "heard: now"
     assert not effects.exists()
     assert sql(db, "SELECT stop_reason FROM acp_turns ORDER BY turn") == [("error",), ("end_turn",)]
-    assert sql(db, "SELECT status FROM acp_tool_calls") == [("failed",)]
+    assert sql(db, "SELECT status FROM acp_tool_calls") == [("interrupted",)]
 
 
 @pytest.mark.parametrize("more", [3, 1100])

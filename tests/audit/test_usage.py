@@ -103,3 +103,16 @@ def test_totals_survive_restarts_and_count_once_in_a_fork(db, spawn, usage, cli)
     ]  # fmt: skip
     assert usage("model") == dict.fromkeys(("mine", "all"), (4, 40, 9.5, 0))
     assert "40 tokens in · 4 tokens out · 9.50 USD" in cli("show", session, "--db", db).stdout
+
+
+def test_a_late_first_total_and_a_corrected_one_count_once(db, usage):
+    log = Log("s")
+    log.add(Fact.SETTINGS, backend="one")
+    for totals in ([], [(0.63, "USD"), (0.62, "usd")]):
+        log.prompt("go")
+        log.add("token_usage", model=SONNET, usage=counts(100_000, 1000))
+        for amount, currency in totals:
+            log.add("usage_update", cost={"amount": amount, "currency": currency})
+        log.end()
+    log.save(db)
+    assert usage("day")["all"] == (2, 200_000, 0.62, 0) and logs.problems(db) == []

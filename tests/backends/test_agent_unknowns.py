@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from acp_host.protocol import held_back
 from tests.support.client import emit, text_block
 from tests.support.databases import sql
@@ -17,7 +15,6 @@ MODELS = {
 }
 PROVIDER = {"providerId": "main", "apiType": "openai", "baseUrl": "http://127.0.0.1/"}
 PROVIDER |= {"headers": {"X-Odd": "header-s3cret"}}
-STEERS = {"hello": {"_meta": {"steering": {"supported": True}}}}
 
 
 def relayed(puppet):
@@ -216,52 +213,6 @@ def test_options_come_from_the_agent_or_from_the_log(puppet, version):
     kept = client.request("session/options", {"cwd": client.cwd, "sessionId": session})
     assert kept["configOptions"][-1]["currentValue"] == "large"
     assert len(puppet.heard("session/options")) == 1
-
-
-def steer(client, session, **more):
-    params = {"sessionId": session, "prompt": [text_block("use pytest")], **more}
-    return client.start("_session/steering", params)
-
-
-def test_a_steer_is_the_users_message_and_on_disk_first(puppet, version, gate):
-    steering, held = gate(), gate()
-    results = {"_session/steering": {"outcome": "injected"}}
-    puppet.set(**STEERS, results=results, gates={"_session/steering": str(steering.path)})
-    client = puppet.host(version)
-    session = client.new_session()
-    echo = emit("user_message_chunk", content=text_block("use pytest"))
-    turn = client.start_prompt(
-        session, ("say", "Before", "m"), held.step, echo, ("say", "After", "m")
-    )
-    client.wait_text("Before")
-    call = steer(client, session)
-    steering.wait_until_reached()
-    typed = "SELECT turn, actor IS NOT NULL FROM acp_events WHERE kind = 'user_message'"
-    assert sql(puppet.db, typed) == [(1, 1), (1, 1)]
-    steering.open()
-    assert call.result() == {"outcome": "injected"}
-    held.open()
-    turn.end()
-    assert len(client.view(session).of("user")) == (0 if version == 1 else 2)
-    assert [text for _, text in client.load(session).messages[1:]] == [
-        "Before",
-        "use pytest",
-        "After",
-    ]
-
-
-@pytest.mark.parametrize("asked", [True, False])
-def test_a_steer_with_no_turn_starts_none_behind_the_logs_back(puppet, asked):
-    puppet.set(**STEERS)
-    client = puppet.host(1)
-    session = client.new_session()
-    meta = {"_meta": {"steering": {"idleBehavior": "promptRequired"}}} if asked else {}
-    outcome = steer(client, session, **meta).result()["outcome"]
-    assert outcome == ("promptRequired" if asked else "startedNewTurn")
-    if not asked:
-        client.wait_text("heard: use pytest")
-    assert len(sql(puppet.db, "SELECT * FROM acp_turns")) == (not asked)
-    assert not puppet.heard("_session/steering")
 
 
 def test_a_question_before_the_session_exists_is_asked_and_logged(puppet, agent_version, version):

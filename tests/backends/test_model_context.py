@@ -195,3 +195,19 @@ def test_notes_repeat_neither_the_answer_nor_earlier_turns(hosted, provider, sql
     with closing(sqlite3.connect(sqlite_db)) as conn:
         sizes = [size for (size,) in conn.execute(NOTE_SIZES)]
     assert len(sizes) == 10 and max(sizes) < 800
+
+
+def test_a_rewind_takes_the_model_back_to_before_a_compaction(hosted, provider):
+    provider.window = 2000
+    client = hosted(MODELS["chat"], context_window=2000)
+    session = client.new_session()
+    prompts = [f"prompt {number} " + "x" * 1700 for number in range(8)]
+    for prompt in prompts:
+        client.prompt(session, prompt)
+    assert len(client.view(session).of("compaction")) > 1
+    client.rewind(session, back=4)
+    client.prompt(session, "Next")
+    assert [text for _, text in provider.last.said][1:] == [prompts[3], "ok", "Next"]
+    client.rewind(session, back=4)
+    client.prompt(session, "Again")
+    assert [text for _, text in provider.last.said] == [prompts[0], "ok", "Again"]

@@ -285,3 +285,16 @@ def test_the_example(connect, provider, tmp_path):
     assert "notes.txt" in provider.last.results[0]
     assert (tmp_path / "notes.txt").read_text() == "milk\n"
     assert client.wire.stderr == ""
+
+
+def test_a_steer_is_in_the_next_request_after_the_tools_result(hosted, provider, model):
+    client = hosted(model)
+    session = client.new_session(mcpServers=[KIT])
+    provider.script(Reply(calls=[add(1, 2)]), "done")
+    turn = client.start_prompt(session, "Add")
+    request = client.asked()
+    assert client.steer(session, "In French") == "injected"
+    client.choose(request, "allow_once")
+    assert turn.text() == "done" and len(provider.requests) == 2
+    assert [item[0] for item in provider.last.items][-2:] == ["result", "user"]
+    assert provider.last.said[-1] == ("user", "In French")

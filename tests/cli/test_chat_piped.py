@@ -99,7 +99,7 @@ def test_work_is_shown(chat, version):
     steps = script(["think", "hm"], ["plan", "first"], ["tool", "make"], ["emit", edit])
     assert chat(steps, args=["--max-protocol", version]).stdout == (
         "~ hm\n\nPlan\n│ [ ] first\n\n● make  execute\n│ run: make\n│ make done\n└ completed\n\n"
-        "● Edit\n│ modify /a.py\n│ @@ -1,1 +1,1 @@\n│ -old\n│ +new\n"
+        "● Edit\n│ modify /a.py (+1 −1)\n│ @@ -1,1 +1,1 @@\n│ -old\n│ +new\n"
     )
 
 
@@ -191,3 +191,19 @@ def test_a_closed_pipe_is_no_error(sqlite_db):
             chat.kill()
     assert chat.returncode == 0
     assert all(line.startswith(b"Come back") for line in errors.splitlines())
+
+
+def test_rewinding_names_its_turns_and_its_mistakes(chat):
+    done = chat(
+        "/rewind",
+        "one",
+        "two",
+        "/rewind list",
+        "/rewind 9",
+        "/rewind 2",
+        script(["history"]),
+        status=1,
+    )
+    assert done.stdout.endswith('[["user_message", "one"], ["agent_message", "heard: one"]]\n')
+    for words in ("no turn to rewind", "no turn '9'", "The dropped prompt was:\ntwo"):
+        assert words in done.stderr

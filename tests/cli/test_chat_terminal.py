@@ -110,3 +110,27 @@ def test_a_turn_goes_on_in_the_background_host(open_chat, start, sqlite_db, gate
     again.expect(f"  0 1 2 3\n\n>\n  {READY}")
     again.send("/quit")
     assert again.wait() == 0
+
+
+def test_steering_the_queue_and_rewinding(open_chat, version, spawn, sqlite_db):
+    chat, other = open_chat("--max-protocol", version), spawn(sqlite_db, env={"LOGNAME": "bob"})
+    other.load(chat.session)
+    chat.send(script(["steerable"], ["say", "Begun"], ["steered"]))
+    chat.expect("  Begun")
+    chat.send("never mind")
+    chat.expect("1. waiting: never mind")
+    theirs = other.start_prompt(chat.session, "from afar")
+    chat.expect("2. waiting from bob: from afar")
+    chat.send("/withdraw 2")
+    chat.expect("Only bob can")
+    chat.send("/withdraw")
+    chat.expect("Withdrawn: never mind")
+    chat.send("/steer left")
+    chat.expect("steered: left")
+    theirs.end()
+    chat.expect(f"heard: from afar\n\n>\n  {READY}")
+    chat.send("/rewind")
+    chat.expect("> from afar\n  /help")
+    chat.send(", edited")
+    chat.expect("heard: from afar, edited")
+    assert other.load(chat.session).texts("user")[1:] == ["left", "from afar, edited"]

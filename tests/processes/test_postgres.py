@@ -127,8 +127,8 @@ def test_three_nodes_through_a_kill_a_pause_and_a_restart(
     chunks = "SELECT text FROM acp_messages WHERE role = 'agent' ORDER BY turn"
     log = [text for (text,) in sql(url, chunks)]
     assert len(log) == 4 and all(map(is_unbroken_count, log[:3]))
-    assert second.view(session).texts() == third.view(session).texts() == log
+    assert second.view(session).answers == third.view(session).answers == log
     for client in clients:
-        assert "".join(log).startswith("".join(client.view(session).texts()))
+        assert "".join(log).startswith("".join(client.view(session).answers))
     assert effects.read_text().split() == ["killed", "paused", "restarted"]
     assert sql(url, "SELECT status FROM acp_tool_calls") == [("failed",)] * 3

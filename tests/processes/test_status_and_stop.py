@@ -65,7 +65,7 @@ def test_stopping_ends_the_turn_and_keeps_held_prompts(editor, cli, status, gate
         os.kill(pid, signal.SIGTERM)
     assert "was stopped" in turn.error()["message"]
     assert client.wire.wait() == 0
-    assert sql(db, "SELECT status FROM acp_tool_calls") == [("failed",)]
+    assert sql(db, "SELECT status FROM acp_tool_calls") == [("interrupted",)]
 
     again = editor(1, db=db)
     again.load(session)

@@ -36,6 +36,8 @@ FIGURES = (
     "turns cut short",
     "prompts held",
     "keyed retries",
+    "steers taken",
+    "rewinds",
     "permissions asked",
     "tools run",
     "databases verified",
@@ -45,6 +47,7 @@ FAULTS = (
     "delivered updates lost",
     "acknowledged prompts lost",
     "prompts inserted twice",
+    "rewinds lost or half done",
     "tools run twice",
     "tools run unrecorded",
     "sessions jammed",
@@ -54,6 +57,8 @@ FAULTS = (
 _LOGGED = {
     "turns cut short": "acp_turns WHERE stop_reason = 'error'",
     "prompts held": "events WHERE kind = '_host/prompt_held'",
+    "steers taken": "events WHERE kind = '_host/prompt_steered'",
+    "rewinds": "events WHERE kind = '_host/rewound'",
     "permissions asked": "acp_permissions",
 }
 
@@ -117,6 +122,7 @@ class Bout:
         self.effects = trial.folder / "effects"
         self.effects.write_text("")
         self.sessions, self.calls, self.keyed, self.bereaved = [], [], [], []
+        self.rewinds = {}  # by session
         self.numbers = itertools.count()
 
     def run(self, kills):
@@ -124,9 +130,12 @@ class Bout:
         for _ in range(kills):
             self.add_session()  # there is load even while the others wait for a takeover
             victim = self.random.choice(self.trial.hosts)
+            rewind = self.prepare_rewind(self.random.choice(victim.clients))
             for _ in range(self.random.randint(3, 10)):
                 self.prompt(self.random.choice(self.trial.clients + victim.clients))
                 time.sleep(self.random.expovariate(1 / 0.02))
+            rewind()
+            time.sleep(self.random.expovariate(1 / 0.03))
             self.replace(victim)
         self.settle()
         self.audit()
@@ -137,6 +146,15 @@ class Bout:
         for load in [client.start_load(self.sessions[-1]) for client in others]:
             load.result()
 
+    def prepare_rewind(self, client):
+        """Returns a function that asks for it. The session is its own, as it has to be idle."""
+        session = client.new_session()
+        for name in ("kept", "dropped"):
+            client.prompt(session, ("plan", name))
+        last = client.request("_acp_host/prompts", {"sessionId": session})["prompts"][-1]
+        params = {"sessionId": session, "cursorId": last["cursorId"]}
+        return lambda: self.rewinds.update({session: client.start("_session/rewind", params)})
+
     def steps(self, name):
         """A turn. No two are alike, and every one has a tool with an effect."""
         length = self.random.choice((30, 300, 3000))
@@ -144,7 +162,8 @@ class Bout:
         drip = ("repeat", self.random.randint(1, 15), ("say", f"{name} "), ("flush",))
         ask = [("approve", f"Run {name}?")] * self.random.randint(0, 1)
         tool = ("tool", name, *ask, ("record", str(self.effects), name), drip)
-        return self.random.sample([stream, tool, ("think", name)], 3)
+        steps = self.random.sample([stream, tool, ("think", name)], 3)
+        return [("steerable",), *steps[:2], ("steers",), steps[2]]
 
     def prompt(self, client):
         if client.version == 2 and self.keyed and self.random.random() < 0.25:
@@ -152,7 +171,9 @@ class Bout:
             return
         name = f"tool-{next(self.numbers)}"
         key = {"idempotencyKey": name} if client.version == 2 and self.random.random() < 0.7 else {}
-        call = client.start_prompt(self.random.choice(self.sessions), *self.steps(name), **key)
+        steers = client.version == 2 and self.random.random() < 0.3
+        how = key | ({"delivery": "steer"} if steers else {})
+        call = client.start_prompt(self.random.choice(self.sessions), *self.steps(name), **how)
         self.calls.append(call)
         if key:
             self.keyed.append(call)
@@ -192,13 +213,14 @@ class Bout:
     def audit(self):
         auditor = self.trial.start_host("in-process", 2)
         (reader,) = auditor.clients
-        for session in self.sessions:
+        for session in (*self.sessions, *self.rewinds):
             reader.start_load(session).result()
         auditor.kill()
         replayed = audit.updates_by_session(reader.lines)
         records = {s: audit.Record(self.trial.db, s, replayed[s]) for s in self.sessions}
         for client in self.bereaved + self.trial.clients:
             audit.check_delivered(client, records, self.tally)
+        audit.check_rewinds(self.rewinds, replayed, self.tally)
         audit.check_prompts(self.calls, records, self.tally)
         audit.check_tools(self.effects, records, self.tally)
 

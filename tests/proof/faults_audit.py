@@ -25,7 +25,10 @@ class Record:
         """Whether it has this update. `shown` is how much of each message came before."""
         update = params["update"]
         kind = update["sessionUpdate"]
-        if kind not in ENTRIES:
+        # In these the host tells a v1 client of an event that is no message.
+        if kind not in ENTRIES or update.get("messageId", "").startswith(
+            ("interrupted_", "notice_")
+        ):
             return self._has_row(update, params.get("_meta", {}).get("acp_host/seq"), version)
         id = update[ENTRIES[kind][1]]
         if id not in self.entries:
@@ -61,7 +64,7 @@ def check_delivered(client, records, tally):
     shown = Counter()
     for frame in map(json.loads, lines):
         params = frame.get("params")
-        if frame.get("method") == "session/update":
+        if frame.get("method") == "session/update" and params["sessionId"] in records:
             kept = records[params["sessionId"]].has(params, client.version, shown)
         elif frame.get("method") == PERMISSION:
             title = params.get("title") or params["toolCall"]["title"]
@@ -84,6 +87,15 @@ def check_prompts(calls, records, tally):
             named = call.result().get("messageId")
             if not times or (named and named not in records[call.params["sessionId"]].entries):
                 tally.fault("acknowledged prompts lost", call.params)
+
+
+def check_rewinds(calls, replayed, tally):
+    """Each drops the second of two turns and puts back the first one's plan, or does neither."""
+    for session, call in calls.items():
+        view = View(2, replayed[session])
+        found = len(view.of("user")), view.plans["main"][0]["content"]
+        if found != (1, "kept") and (call.done or found != (2, "dropped")):
+            tally.fault("rewinds lost or half done", (found, call.done and call.response()))
 
 
 def check_tools(effects, records, tally):

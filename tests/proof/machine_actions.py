@@ -17,6 +17,8 @@ places = st.integers(0, 1)  # also the seats of the v2 clients
 ACTIONS = {
     "prompt": (10, seats, scripts, picks, paces),
     "prompt_on_both_hosts": (2, scripts, picks),
+    "steer": (4, places, scripts, picks, paces),
+    "rewind": (3, seats, picks, picks, paces),
     "retry": (3, places, picks, paces),
     "answer": (6, st.lists(st.tuples(seats, choices), min_size=1, max_size=4)),
     "release": (3,),

@@ -8,6 +8,7 @@ from tests.support.view import ENTRIES, text_of
 
 CANCELLED, NOT_FOUND = -32800, -32002
 FINISHED = ("completed", "failed", "cancelled")
+IN_WORDS = ("interrupted_", "rewound_", "notice_")  # the IDs of what v1 has no other way to say
 
 
 class Record:
@@ -23,7 +24,12 @@ class Record:
         self.events = {seq: json.loads(text) for seq, text in rows("events", "seq, payload")}
         self.turns = rows("turns", "turn, prompt_message_id, stop_reason, inherited")
         messages = rows("messages", "seq, turn, role, message_id, text")
-        calls = rows("tool_calls", "seq, turn, 'tool_call', tool_call_id, status")
+        as_replayed = "replace(status, 'interrupted', 'failed')"
+        calls = rows("tool_calls", f"seq, turn, 'tool_call', tool_call_id, {as_replayed}")
+        marks = rows("messages", "message_id, rewound") + rows(
+            "tool_calls", "tool_call_id, rewound"
+        )
+        self.rewound = {id for id, is_rewound in marks if is_rewound}
         self.permissions = rows("permissions", "seq, title, outcome, decided_by")
         ((self.deleted,),) = rows("sessions", "deleted_at IS NOT NULL")
         self.rows = [row[1:] for row in sorted(messages + calls)]
@@ -40,7 +46,10 @@ def shown(editor, session_id, since=0, until=None):
 
 
 def expected_by(editor, record):
-    """A v1 client may or may not be sent its own prompts, so those are left out of both sides."""
+    """A v1 client may or may not be sent its own prompts, so those are left out of both sides.
+
+    So is what was rewound, which a client may have been too far away to take back.
+    """
     own = {
         call.params["prompt"][0]["text"]
         for call in editor.calls
@@ -52,6 +61,7 @@ def expected_by(editor, record):
             (type, id, "failed" if editor.version == 1 and value == "cancelled" else value)
             for type, id, value in entries
             if type != "user" or value not in own
+            if id not in record.rewound and not id.startswith(IN_WORDS)
         ]
 
     return visible(record.transcript), visible
@@ -93,10 +103,22 @@ def one_order(editor, record):
         else:
             assert seq > (last or 0), why
             if editor.version == 2:
-                assert update == record.events[seq], why
+                assert _as_logged(update).items() <= record.events[seq].items(), why
                 skipped = range((last or seq) + 1, seq)
                 assert not any(record.events[n]["sessionUpdate"] in ENTRIES for n in skipped), why
         last = seq
+
+
+def _as_logged(update):
+    if update["sessionUpdate"] == "cursor_update":
+        return update | {"capabilities": {"fork": {}}}
+    is_rewind = update["sessionUpdate"] == "session_rewound"
+    return update | {"sessionUpdate": "_host/rewound"} if is_rewind else update
+
+
+def nothing_rewound_is_replayed(reader, record):
+    ids = {id for _, id, _ in shown(reader, record.session.id)}
+    assert not ids & record.rewound, f"rewound: {reader.name} was shown {ids & record.rewound}"
 
 
 def log_is_whole(record):
@@ -138,24 +160,27 @@ def prompts_ran_as_answered(model, record):
     latest = {}
     for name in turns:
         prompt = model.prompts[name]
-        if len(prompt.attempts) == 1:
+        if len(prompt.attempts) == 1 and prompt.delivery == "queue":
             (call,) = prompt.attempts
             assert call.id > latest.get(call.client, 0), f"one order: {name} was overtaken"
             latest[call.client] = call.id
     for prompt in model.prompts.values():
         if prompt.session is record.session:
             turn = turns.get(prompt.name)
-            assert prompt.runs <= bool(turn), f"nothing runs twice or unlogged: {prompt}"
+            assert prompt.runs <= counts[prompt.name], f"nothing runs twice or unlogged: {prompt}"
+            assert not prompt.was_rewound or turn[1] in record.rewound, f"rewind lost: {prompt}"
             if not prompt.judged:
                 _judge(model, record, prompt, turn)
                 prompt.judged = True
 
 
 def _judge(model, record, prompt, turn):
-    number, message_id, reason, _ = turn or (None,) * 4
+    number, _, reason, _ = turn or (None,) * 4
     session = record.session
     why = f"outcome: {prompt.name} ({prompt.script}) has the turn {turn}"
-    model.tally[f"turns that ended with {reason}" if turn else "prompts that never ran"] += 1
+    message_id = next((id for id, name in record.names.items() if name == prompt.name), None)
+    fate = "steers taken" if message_id else "prompts that never ran"
+    model.tally[f"turns that ended with {reason}" if turn else fate] += 1
     may_cancel = session.interrupted or prompt.withdrawn or record.deleted
     if turn:
         natural = "error" if prompt.script == "fail" else "end_turn"
@@ -174,7 +199,7 @@ def _judge(model, record, prompt, turn):
         if code == NOT_FOUND:
             assert record.deleted or call.client.node.doomed, told
         elif code == CANCELLED:
-            assert may_cancel and (not turn or len(prompt.attempts) > 1), told
+            assert may_cancel and (not message_id or len(prompt.attempts) > 1), told
         elif code:
             failed = call.client.version == 1 and reason == "error"
             assert failed or call.client.node.doomed or record.deleted, told
@@ -192,4 +217,7 @@ def requests_fail_only_with_cause(model, editor):
     for call in editor.calls:
         if call.done and call.method != "session/prompt" and "error" in call.response():
             is_gone = call.params.get("sessionId") in deleted and call.error()["code"] == NOT_FOUND
-            assert is_gone or editor.node.doomed, f"{call.method} failed: {call.response()}"
+            is_late = call.method.endswith("/rewind") and call.error()["code"] in (-32600, -32602)
+            assert is_gone or is_late or editor.node.doomed, (
+                f"{call.method} failed: {call.response()}"
+            )

@@ -17,6 +17,7 @@ ASKING = {
 }
 SCRIPTS = ("talk", "wait", "stream", "fail", *ASKING)
 CHUNKS = 6
+OFFERS = {1: {"_meta": {SEQ_META: True}}, 2: {"_meta": {SEQ_META: True}, "session": {"rewind": {}}}}
 
 
 @dataclass(eq=False)
@@ -27,10 +28,17 @@ class Prompt:
     attempts: list = field(default_factory=list)
     choices: set = field(default_factory=set)  # (client's name, option's kind)
     released: threading.Event = field(default_factory=threading.Event)
+    delivery: str = "queue"
+    rewinds: list = field(default_factory=list)  # the requests to go back to before it
     withdrawn: bool = False
     runs: int = 0
     approved: bool = False
     judged: bool = False
+
+    @property
+    def was_rewound(self):
+        results = (call.response().get("result") for call in self.rewinds if call.done)
+        return any(result and result.get("rewound", True) for result in results)
 
     @property
     def answer(self):
@@ -44,6 +52,7 @@ class Session:
     least_inherited: int = 0
     turns: int = 0  # when things were last quiet
     interrupted: bool = False  # by a cancel, close or delete since then
+    cursors: list = field(default_factory=list)  # (prompt's name, ID) that it could go back to
     deletions: list = field(default_factory=list)
 
 
@@ -65,11 +74,20 @@ class Model:
                 return
             prompt = self.prompts[turn.text]
             prompt.runs += 1
+            turn.steerable = prompt.script != "fail"
+            dropped = {
+                each.name
+                for each in [*self.prompts.values()]
+                if each.was_rewound and each.session.id == turn.session.id
+            }
+            assert not dropped & {entity.text for entity in await turn.history()}, "rewound"
             async with turn.tool_call(prompt.name):
                 if prompt.script in ASKING:
                     prompt.approved = await turn.approve(prompt.name)
                 if prompt.script == "wait":
                     await _released(prompt)
+            for steer in await turn.steers() if turn.steerable else ():
+                self.prompts[steer.text].runs += 1
             for word in prompt.answer.split():
                 await turn.say(f"{word} ")
                 if prompt.script == "stream":
@@ -98,7 +116,7 @@ class Editor(Client):
         self.forks = set()  # the sessions that it made by forking
         self.leaving = False  # it has ended its input
         self._answered = set()
-        self.start("initialize", initialize_params(version, {"_meta": {SEQ_META: True}}))
+        self.start("initialize", initialize_params(version, OFFERS[version]))
 
     @property
     def calls(self):

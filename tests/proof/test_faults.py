@@ -26,6 +26,7 @@ def test_kills_at_random_moments_cost_nothing(database):
     assert {name: counts[name] for name in FAULTS} == dict.fromkeys(FAULTS, 0)
     assert (status, counts["kills"], counts["databases verified"]) == (0, 6, 1)
     assert counts["updates delivered"] > 1000 and counts["tools run"] and counts["turns cut short"]
+    assert counts["rewinds"]
 
 
 def test_it_notices_a_host_that_sends_before_it_commits():

@@ -29,7 +29,7 @@ from hypothesis.stateful import (
 from acp_host.store.maintenance.verify import verify
 from acp_host.store.opening import open_database
 from tests.proof import machine_checks as checks
-from tests.proof.machine_actions import SEATS, actions
+from tests.proof.machine_actions import SEATS, actions, seats
 from tests.proof.machine_hosts import Node
 from tests.proof.machine_model import Editor, Model, Prompt, Session
 from tests.support import databases
@@ -120,8 +120,9 @@ class Hosts(RuleBasedStateMachine):
         for seat in range(len(SEATS)):
             self.attached(seat, self.session(0))
 
-    @rule(script=st.lists(actions, min_size=10, max_size=30))
-    def race(self, script):
+    @rule(script=st.lists(actions, min_size=10, max_size=30), rewinder=seats)
+    def race(self, script, rewinder):
+        self.rewind(rewinder, 0, 0, "at once")  # while the session is still idle
         for name, *arguments in script:
             getattr(self, name)(*arguments)
 
@@ -149,14 +150,31 @@ class Hosts(RuleBasedStateMachine):
             editor.attach(session.id)
         self.done("attach", editor, pace)
 
-    def prompt(self, seat, script, back, pace):
-        prompt = Prompt(f"p{next(self.names)}", script, self.session(back))
+    def prompt(self, seat, script, back, pace, delivery="queue"):
+        prompt = Prompt(f"p{next(self.names)}", script, self.session(back), delivery=delivery)
         self.model.prompts[prompt.name] = prompt
-        self.done("prompt", self.send(seat, prompt), pace)
+        self.done(delivery, self.send(seat, prompt), pace)
+
+    def steer(self, seat, script, back, pace):
+        self.prompt(seat, script, back, pace, "steer")
+
+    def rewind(self, seat, back, turns, pace):
+        session = self.session(back)
+        if session.cursors:
+            name, cursor = pick(session.cursors, turns)
+            editor = self.attached(seat, session)
+            method = "session/rewind" if editor.version == 2 else "_session/rewind"
+            call = editor.start(method, {"sessionId": session.id, "cursorId": cursor})
+            self.model.prompts[name].rewinds.append(call)
+            self.done("rewind", editor, pace)
 
     def send(self, seat, prompt):
         editor = self.attached(seat, prompt.session)
-        key = {"idempotencyKey": prompt.name} if editor.version == 2 else {}
+        key = (
+            {"idempotencyKey": prompt.name, "delivery": prompt.delivery}
+            if editor.version == 2
+            else {}
+        )
         prompt.attempts.append(editor.start_prompt(prompt.session.id, prompt.name, **key))
         return editor
 
@@ -297,6 +315,8 @@ class Hosts(RuleBasedStateMachine):
         self.wait(lambda: not self.unanswered(readers), "an answer to every request")
         for record in records.values():
             self.check_session(record, records)
+            for reader in readers[1:] * (not record.deleted):
+                checks.nothing_rewound_is_replayed(reader, record)
         for editor in model.editors:
             checks.requests_fail_only_with_cause(model, editor)
         for reader in readers:
@@ -336,6 +356,8 @@ class Hosts(RuleBasedStateMachine):
                 )
                 checks.one_order(editor, record)
         session.turns, session.interrupted = len(record.turns), False
+        own = (turn[1] for turn in record.turns if not turn[3] and turn[1] not in record.rewound)
+        session.cursors = [(record.names[prompt_id], prompt_id) for prompt_id in own]
 
     def teardown(self):
         with self.cleanup:
@@ -374,6 +396,6 @@ def test_every_promise_holds_whatever_clients_and_hosts_do(new_database, tmp_pat
         ),
     )
     print(dict(sorted(tally.items())))
-    assert tally["turns that ended with end_turn"]
+    assert tally["turns that ended with end_turn"] and tally["steer"] and tally["rewind"]
     errors = [record for record in caplog.records if record.levelno >= logging.ERROR]
     assert not [error for error in errors if "has crashed" not in str(error.exc_info)]

@@ -101,7 +101,12 @@ model_providers.local = {{ name = "local", base_url = "{url}/v1", env_key = "LOC
 """)
     opencode = {
         "model": "anthropic/claude-sonnet-4-5",
-        "provider": {"anthropic": {"options": {"baseURL": f"{url}/v1", "apiKey": "not-a-key"}}},
+        "provider": {
+            "anthropic": {
+                "options": {"baseURL": f"{url}/v1", "apiKey": "not-a-key"},
+                "models": {"claude-sonnet-4-5": {"cost": {"input": 3, "output": 15}}},
+            }
+        },
         "permission": {"*": "ask"},
     }
     unwanted = ("AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "MODELS_FETCH")

@@ -7,7 +7,6 @@ import pytest
 
 from tests.real_agents.model import TITLE
 from tests.real_agents.sandbox import NAMES, command_of
-from tests.support.client import text_block
 from tests.support.databases import sql
 from tests.support.waiting import eventually
 
@@ -80,14 +79,48 @@ def test_a_thread_is_handed_to_another_agent_and_back(editor, sandbox):
     assert "Done with fourth." in sandbox.cli("chat", "-c", cwd=claude.cwd, input="#fourth!\n")
 
 
-@pytest.mark.parametrize(("agent", "version"), [("claude", 1), ("codex", 1), ("codex", 2)])
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_a_rewind_is_the_agents_own_and_keeps_its_thread(editor, sandbox, agent, version):
+    hosted = editor(agent, version)
+    session = hosted.begin()
+    for plan in ("kept", "build", "dropped"):
+        hosted.do(session, plan)
+    assert hosted.rewind(session, back=2)["_meta"]["acp_host/dropped"]["files"] == [
+        f"{hosted.cwd}/greeting.txt"
+    ]
+    hosted.do(session, "instead")
+    assert "#kept" in heard(sandbox)
+    assert not [
+        gone for gone in ("#build", "okapi", "#dropped", "<history>") if gone in heard(sandbox)
+    ]
+    hosted.quit()
+    sandbox.cli("stop")
+    assert sandbox.cli("import", "--", *command_of(agent)) == "1 session unchanged\n"
+    bare = editor(agent, wrapped=False)
+    assert bare.load(session).texts() == ["Done with kept.", "Done with instead."]
+
+
+def test_an_agent_with_no_rewind_goes_on_from_the_cut_history(editor, sandbox):
+    hosted = editor("opencode")
+    session = hosted.begin()
+    for plan in ("kept", "dropped"):
+        hosted.do(session, plan)
+    hosted.rewind(session)
+    hosted.do(session, "instead")
+    assert "#kept" in heard(sandbox) and "#dropped" not in heard(sandbox)
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
 def test_a_steer_is_in_the_log_once(editor, sandbox, agent, version):
     hosted = editor(agent, version)
     session = hosted.begin()
     turn = hosted.start_plan(session, "wait")
     eventually(Path(hosted.cwd, "waiting").exists)
-    steer = {"sessionId": session, "prompt": [text_block("Rather #steered!")]}
-    assert hosted.request("_session/steering", steer) == {"outcome": "injected"}
+    if version == 1:
+        assert hosted.steer(session, "Rather #steered!") == "injected"
+    else:
+        hosted.start_prompt(session, "Rather #steered!")
+    eventually(lambda: sql(sandbox.db, "SELECT 1 FROM acp_events WHERE kind = '_host/prompt_held'"))
     Path(hosted.cwd, "go").touch()
     assert turn.text().endswith("Done with steered.")
     hosted.quit()

@@ -129,3 +129,17 @@ def test_a_stream_that_is_not_read_pushes_back_and_misses_nothing(server, tmp_pa
 def test_a_refused_initialize_gives_its_reason(server):
     response = server.request("POST", "/acp", server.token(), json=request("initialize"))
     assert "protocolVersion" in response.json()["error"]["message"]
+
+
+def test_only_a_session_that_the_caller_has_has_a_stream_and_options_need_none(server):
+    theirs = server.join(name="bob").new_session()
+    client = server.join(over="http")
+    http, url, own = client.wire.http, client.wire.url, client.new_session()
+    for session in (theirs, "sess_none"):
+        headers = {"Accept": "text/event-stream", "Acp-Session-Id": session}
+        assert http.get(url, headers=headers).status_code == 404
+    params = {"cwd": client.cwd, "sessionId": own}
+    http.post(
+        url, json={"jsonrpc": "2.0", "id": "o", "method": "session/options", "params": params}
+    )
+    assert client.wait_for(lambda frame: frame.get("id") == "o")["result"]["configOptions"]

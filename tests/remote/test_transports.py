@@ -202,3 +202,10 @@ def test_a_start_that_fails_does_not_use_up_the_first_token(cli, serve, sqlite_d
     assert f"Cannot listen on {address}" in failed.stderr
     server = serve(sqlite_db)
     assert server.url and "acph_" in server.stdout
+
+
+def test_a_binary_frame_is_ignored(server):
+    client = server.join()
+    client.wire.socket.send(b'{"jsonrpc": "2.0", "id": "binary", "method": "session/list"}')
+    client.list_sessions()
+    assert not [frame for frame in client.frames if frame.get("id") == "binary"]

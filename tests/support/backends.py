@@ -119,6 +119,25 @@ class Steps:
     async def history(self):
         await self._report([[entity.type, entity.text] for entity in await self.turn.history()])
 
+    async def steerable(self):
+        self.turn.steerable = True
+
+    async def steers(self):
+        """Answer those that have come."""
+        for steer in await self.turn.steers():
+            await self.turn.say(f"steered: {steer.text}")
+
+    async def steered(self):
+        """Wait for one, and answer it."""
+        await self.turn.wait_for_steer()
+        await self.steers()
+
+    async def remember(self, name, value):
+        await self.turn.remember(name, value)
+
+    async def recall(self, name):
+        await self._report(await self.turn.recall(name))
+
     async def pid(self):
         await self._report(os.getpid())
 

@@ -236,6 +236,17 @@ class Client:
         assert turn.stop_reason() == expect, turn.outcome()
         return turn.text()
 
+    def steer(self, session, text, **extra):
+        """By the adapters' extension. Returns its outcome."""
+        params = {"sessionId": session, "prompt": [text_block(text)], **extra}
+        return self.request("_session/steering", params)["outcome"]
+
+    def rewind(self, session, back=1):
+        """Drop the last turns, by the adapters' extension."""
+        prompts = self.request("_acp_host/prompts", {"sessionId": session})["prompts"]
+        params = {"sessionId": session, "cursorId": prompts[-back]["cursorId"]}
+        return self.request("_session/rewind", params)
+
     def cancel(self, session):
         self.notify("session/cancel", {"sessionId": session})
 

@@ -18,6 +18,8 @@ V1_GATES = {
     "plan_update": "plan",
     "plan_removed": "plan",
     "notice": "session.notices",
+    "token_usage": "session.tokenUsage",
+    "session_rewound": "session.rewind",
     "compaction_update": "session.compaction",
     "compaction_summary_chunk": "session.compaction",
     "cursor_update": "session.cursors",
@@ -34,7 +36,7 @@ V1_GATES = {
 }
 # The schema has dropped these fields, but clients built on TypeScript SDK 2.14 read no others.
 EARLIER = {"PromptResponse": {"usage"}, "IdleStateUpdate": {"usage"}}
-V2_GATES = {"prompt_suggestions_update": "session.promptSuggestions"}
+V2_GATES = {name: V1_GATES[name] for name in ("prompt_suggestions_update", "session_rewound")}
 
 
 def faults(frame, version, capabilities, answers=None):

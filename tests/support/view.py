@@ -35,6 +35,7 @@ class View:
         self.version = version
         self.entries = []
         self.plans = {}
+        self.cursors = {}
         self.info = {}
         self.usage = {}
         self.latest = {}  # The last update of each kind.
@@ -64,12 +65,21 @@ class View:
         """The text of the messages in which the host itself speaks."""
         return [text_of(e) for e in self.of("agent") if "acp_host/notice" in e.get("_meta", {})]
 
+    @property
+    def answers(self):
+        """The text of the agent's own messages."""
+        return [text_of(e) for e in self.of("agent") if "acp_host/notice" not in e.get("_meta", {})]
+
     def apply(self, update):
         fields = dict(update)
         kind = fields.pop("sessionUpdate")
         self.latest[kind] = update
         if kind in ENTRIES:
             self._apply_to_entry(kind, fields)
+        elif kind == "cursor_update":
+            self.cursors[fields["cursorId"]] = fields
+        elif kind == "session_rewound":
+            self._rewind(self.cursors.get(fields["cursorId"], {}).get("anchor"))
         elif kind == "plan":
             self.plans["main"] = fields["entries"]
         elif kind == "plan_update":
@@ -81,6 +91,11 @@ class View:
             _patch(self.info, fields)
         elif kind == "usage_update":
             _patch(self.usage, fields)
+
+    def _rewind(self, anchor):
+        ids = [entry["id"] for entry in self.entries]
+        if anchor and (id := anchor.get("messageId") or anchor["toolCallId"]) in ids:
+            del self.entries[ids.index(id) + (anchor["position"] == "after") :]
 
     def _apply_to_entry(self, kind, fields):
         type, id_field, chunk_list = ENTRIES[kind]

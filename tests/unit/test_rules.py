@@ -43,7 +43,8 @@ def call(name):
     "command",
     [
         commands.Prompt(prompt("a", key="k"), overtaken=True),
-        commands.Steer("_session/steering", {"n": None}, False, prompt("a")),
+        commands.Forward("_a/b", {"n": None}, False),
+        commands.Rewind("a"),
         commands.Answer("q", {"action": "accept"}),
         commands.Retitle(None),
         commands.Close(),

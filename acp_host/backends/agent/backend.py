@@ -18,7 +18,7 @@ from acp_host.host.api.backend import Backend
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.relay_session import RelaySession
 from acp_host.host.api.turn import Session, Turn
-from acp_host.protocol.capabilities import Capabilities
+from acp_host.protocol.capabilities import Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks, logger
 
@@ -50,14 +50,13 @@ class AgentBackend(Backend):
         """The agent's answer to this client's `initialize`."""
         return await self.instance_for(peer).ready()
 
-    def start(self, peer: Peer | None) -> Instance:
+    def start(self, peer: Peer | None, client: Client | None = None) -> Instance:
         opening = partial(self.open_channel, peer)
-        instance = Instance(self.nameless, opening, peer, self.start_timeout, self._tasks)
+        instance = Instance(self.nameless, opening, peer, self.start_timeout, self._tasks, client)
         self._instances.add(instance)
         return instance
 
     def instance_for(self, peer: Peer | None) -> Instance:
-        """The run of the agent that takes this client's next request."""
         if peer is None or peer.closed.is_set():
             instance = self.start(peer)
             instance.retired = True
@@ -102,7 +101,7 @@ class AgentBackend(Backend):
     @asynccontextmanager
     async def open(self, session: Session) -> AsyncIterator[AgentSession]:
         assert isinstance(session, RelaySession)
-        agent = AgentSession(session, self.instance_for, self.quiet)
+        agent = AgentSession(session, self, self.quiet)
         try:
             await agent.open()
             yield agent

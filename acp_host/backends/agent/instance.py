@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from acp_host.backends.agent.link import MISSHAPEN, Link, OpenChannel, Receiver
 from acp_host.codec import Json
@@ -25,7 +25,7 @@ LOGOUT: Final = ("logout", "auth/logout")
 
 _MAX_EARLY: Final = 10_000
 _MAX_NAME: Final = 100
-_FOR_REMOTE_CLIENTS: Final = ("_", "auth/status_update", "elicitation/complete")
+_FOR_REMOTE_CLIENTS: Final = ("_", "auth/status_update", asks.ELICITATION_COMPLETE)
 
 
 def read_handshake(result: Json, nameless: tuple[str, ...]) -> Capabilities:
@@ -34,6 +34,14 @@ def read_handshake(result: Json, nameless: tuple[str, ...]) -> Capabilities:
     version = 2 if result.get("protocolVersion") == 2 and "info" in result else 1
     name = member(result, "info" if version > 1 else "agentInfo", "name")
     return Capabilities.read(version, result, (name[:_MAX_NAME],) if is_id(name) else nameless)
+
+
+class Launcher(Protocol):
+    def instance_for(self, peer: Peer | None) -> Instance:
+        """The run of the agent that takes this client's next request."""
+
+    def start(self, peer: Peer | None, client: Client | None = None) -> Instance:
+        """A new run for a client, which `client` introduces in its place."""
 
 
 class Instance:
@@ -49,12 +57,14 @@ class Instance:
         peer: Peer | None,
         timeout: float,
         tasks: Tasks,
+        client: Client | None = None,
     ) -> None:
         self.link = Link(names[0], open_channel, self)
         self.peer = peer
-        self.client = peer.client if peer else Client()
+        self.client = client or (peer.client if peer else Client())
         self.timeout = timeout
         self.routes: dict[str, Receiver] = {}  # by the agent's ID of a session or subagent session
+        self.visits: dict[str, Receiver] = {}  # by the ID of a URL elicitation
         self.loaded: set[str] = set()  # the sessions that it holds in memory
         self.abandoned: set[str] = set()  # the sessions whose loading was withdrawn
         self.has_served = False  # a session
@@ -157,7 +167,10 @@ class Instance:
 
     def notified(self, method: str, params: Json) -> Awaitable[None] | None:
         session_id = params.get("sessionId") if type(params) is dict else None
-        if relay := self.routes.get(session_id):  # type: ignore[arg-type]
+        relay = self.routes.get(session_id)  # type: ignore[arg-type]
+        if method == asks.ELICITATION_COMPLETE:
+            relay = self.visits.pop(str(member(params, "elicitationId")), relay)
+        if relay:
             return relay.notified(method, params)
         if session_id is not None and self._creating:
             if len(self._early) < _MAX_EARLY:
@@ -180,6 +193,8 @@ class Instance:
                 params["sessionId"] = cause.session_id
         session_id, peer = params.get("sessionId"), self.peer
         if session_id in self.routes:
+            if method == asks.ELICITATION and "elicitationId" in params:
+                self.visits[str(params["elicitationId"])] = self.routes[session_id]
             return self.routes[session_id].requested(method, params)
         local = peer is not None and peer.caller.local
         # While it opens a session, an agent may already read files, or ask to trust the folder.

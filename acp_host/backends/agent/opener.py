@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
-from acp_host.backends.agent import settings
-from acp_host.backends.agent.instance import Instance
+from acp_host.backends.agent import rewinding, settings
+from acp_host.backends.agent.instance import Launcher
 from acp_host.backends.agent.link import MISSHAPEN
 from acp_host.backends.agent.relay import Listener, Relay
 from acp_host.backends.agent.replayed import Replay, ReplayedTurn
@@ -38,17 +38,18 @@ class Opener:
     def __init__(
         self,
         session: RelaySession,
-        instance_for: Callable[[Peer | None], Instance],
+        launcher: Launcher,
         listener: Listener,
     ) -> None:
         self.relay: Relay | None = None
         self.known_turns = 0  # how many of the log's turns the agent has in its context
         self.why_unknown = ""
         self._session = session
-        self._instance_for = instance_for
+        self._launcher = launcher
         self._listener = listener
         self._connecting = asyncio.Lock()
         self._last_logged = session.state.at
+        self._rewinds = len(session.state.rewinds)  # the session is opened anew after another
         self._purpose = session.purpose  # of the first time; it may be opened again
 
     async def connect(self, peer: Peer | None = None, *, may_create: bool = True) -> Relay:
@@ -121,14 +122,16 @@ class Opener:
 
     def _note(self, relay: Relay) -> AgentNote:
         name = relay.instance.agent.names[0]
-        return AgentNote(self._session.id, name, relay.agent_id, self.known_turns)
+        return AgentNote(self._session.id, name, relay.agent_id, self.known_turns, self._rewinds)
 
     async def _open(self, peer: Peer | None, may_create: bool) -> None:
         session, relay = self._session, await self._join(peer)
         agent = relay.instance.agent
         note = None if self._purpose == "new" else await session.agent_note(agent.names)
         self.known_turns, self.why_unknown = 0, "The agent has no memory of this session"
-        forks = self._purpose == "fork" and agent.can("fork")
+        forks = (
+            self._purpose == "fork" and agent.can("fork") and note and note.rewinds == self._rewinds
+        )
         try:
             if note and note.session == session.id:
                 self.why_unknown = "The agent cannot reopen its own session"
@@ -136,8 +139,11 @@ class Opener:
                 if note.id in relay.instance.loaded or note.id in relay.instance.abandoned:
                     relay.instance.retire()
                     relay = await self._rejoin(relay, peer)
-                if agent.can("resume") or agent.can("load"):
-                    await self._restore(relay, note)
+                own = await self._rewound(note, peer) if note.rewinds < self._rewinds else note
+                if own is None:
+                    self.why_unknown = "The agent could not rewind its own session"
+                elif agent.can("resume") or agent.can("load"):
+                    await self._restore(relay, own)
             elif note and note.session == session.forked_from and forks:
                 await self._create(relay, "session/fork", {"sessionId": note.id})
                 self.known_turns, self.why_unknown = note.turns, ""
@@ -159,6 +165,19 @@ class Opener:
             await self._choose_again(relay)
         if self._note(relay) != note:
             await self.remember(relay)
+
+    async def _rewound(self, note: AgentNote, peer: Peer | None) -> AgentNote | None:
+        """The note once the agent's session has followed the log's rewinds. None if it cannot."""
+        kept, dropped = await self._session.turns_around(note.rewinds)
+        first = min((entity.turn for entity in dropped if entity.turn), default=None)
+        # It may have a part of the turn after those that it is known to have.
+        if first and first <= note.turns + 1:
+            helper = self._launcher.start(peer, rewinding.CLIENT)
+            if not await rewinding.cut(helper, self._session, note.id, kept, dropped):
+                return None
+            note = note._replace(turns=first - 1)
+        await self._session.keep(note := note._replace(rewinds=self._rewinds))
+        return note
 
     async def _still_has(self, relay: Relay, error: RpcError) -> bool:
         """Whether the agent refused a session that it has, as when another program is using it.
@@ -184,7 +203,7 @@ class Opener:
         return rows.get(relay.agent_id, {})
 
     async def _join(self, peer: Peer | None) -> Relay:
-        instance = self._instance_for(peer)
+        instance = self._launcher.instance_for(peer)
         instance.hold()
         try:
             await instance.ready()

@@ -138,6 +138,8 @@ class Relay:
         if method != "session/update":
             if self.replay is None:  # or each reopening would log it again
                 self.record(method, params=omit(params, "sessionId"))
+            if method == asks.ELICITATION_COMPLETE:
+                return None  # the client that accepted it reads it from the log, in any process
             return self._session.notify(method, self._addressed(params))
         update, work = params["update"], self.work
         if (

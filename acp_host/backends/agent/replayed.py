@@ -7,7 +7,9 @@ from typing import Final
 from acp_host.backends.agent.ids import UNIQUE_ID
 from acp_host.codec import Json
 from acp_host.conversation.events import FROM_USER, REDACTED, member, objects, text_of
+from acp_host.conversation.fold import Entity
 from acp_host.conversation.titles import without_context
+from acp_host.protocol.agent_list import HANDOVER_OPENING
 
 _NOT_A_LETTER: Final = re.compile(r"\W+")
 # Claude replays these as the user's words: the mark of a cancel, and a compaction's summary.
@@ -83,6 +85,36 @@ class Replay:
         for turn in new:  # a replay may end with the states of earlier turns' subagents
             turn.notifications = [p for p in turn.notifications if not _is_of_subagent(p, ids)]
         return [turn for turn in self.turns if turn in new and _is_the_users(turn.prompt)]
+
+    def first_of(self, dropped: list[Entity], kept: list[Entity]) -> int | None:
+        """Where the dropped turns begin, which must be its last. None if that is not certain."""
+        dropped_ids, kept_ids = ({entity.id for entity in each} for each in (dropped, kept))
+        gone, staying = (
+            [
+                _parts(entity.text)
+                for entity in each
+                if entity.type == "user_message" and not entity.child
+            ]
+            for each in (dropped, kept)
+        )
+        first = len(self.turns)
+        for index, turn in reversed([*enumerate(self.turns)]):
+            ids, typed = turn.message_ids | turn.call_ids, text_of(turn.prompt)
+            matches = [at for at, prompt in enumerate(gone) if _is_in(prompt, _letters(typed))]
+            is_dropped = ids & dropped_ids or (matches and not ids & kept_ids)
+            if not _is_the_users(turn.prompt) and not ids & kept_ids:
+                continue
+            if not is_dropped:
+                is_kept = ids & kept_ids or any(_is_in(each, _letters(typed)) for each in staying)
+                is_clean = not any(
+                    (t.message_ids | t.call_ids) & dropped_ids for t in self.turns[index:first]
+                )
+                return first if is_kept and is_clean else None
+            # Handed-over history, or work that followed a kept turn, would go with it.
+            if HANDOVER_OPENING in typed or ids & kept_ids:
+                return None
+            first, gone = index, gone[: max(matches, default=len(gone))]
+        return None
 
 
 def _is_of_subagent(params: Json, ids: set[str]) -> bool:

@@ -1,26 +1,24 @@
 """A session in the agent's hands: its turns, and the client's other requests about it."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any, Final
 
 from acp_host.backends.agent import handover, settings
-from acp_host.backends.agent.instance import Instance
+from acp_host.backends.agent.instance import Launcher
 from acp_host.backends.agent.opener import Opener
 from acp_host.backends.agent.relay import Relay
+from acp_host.backends.agent.steering import Steering
 from acp_host.backends.agent.work import Work
 from acp_host.codec import Json
-from acp_host.conversation.events import UNREPORTED_END, text_block, text_of
+from acp_host.conversation.events import UNREPORTED_END, text_block
 from acp_host.host.api.output import EndedError
-from acp_host.host.api.peer import Peer
 from acp_host.host.api.relay_session import RelaySession
 from acp_host.host.api.turn import Turn
 from acp_host.protocol import errors
 from acp_host.protocol.agent_list import agents_title
 from acp_host.protocol.errors import RpcError
-from acp_host.protocol.requests import STEER
 from acp_host.protocol.to_v1 import omit
 from acp_host.store.errors import StoreError
 from acp_host.tasks import Tasks, first_of, logger
@@ -31,12 +29,10 @@ _TITLED_BY_TURN: Final = 3  # agents make a title early, or never
 
 
 class AgentSession:
-    def __init__(
-        self, session: RelaySession, instance_for: Callable[[Peer | None], Instance], quiet: float
-    ) -> None:
+    def __init__(self, session: RelaySession, launcher: Launcher, quiet: float) -> None:
         self._session = session
         self._quiet = quiet
-        self._opener = Opener(session, instance_for, self)
+        self._opener = Opener(session, launcher, self)
         self._attended = asyncio.Event()
         self._tasks = Tasks()
         self._lingering = Tasks()
@@ -61,7 +57,7 @@ class AgentSession:
 
     async def reply(self, turn: Turn) -> str:
         self._attended.set()
-        self._session.prompted = True
+        self._session.prompted = turn.steerable = True
         relay = await self._opener.connect(turn.peer)
         if relay.work is None:
             await settings.report_omissions(self._session, relay.instance)
@@ -89,9 +85,6 @@ class AgentSession:
             rest = await self._opener.set_option(relay, params)
             relay.publish_setup()
             return rest | {"configOptions": relay.options.current}
-        if method == STEER:
-            relay.steers.append(text_of(params.get("prompt")))
-            relay.transcriber.interrupt("")
         result = await relay.link.request(method, relay.ids.to_agent(params))
         if method == "session/set_model":
             relay.options.assume_model(params.get("modelId"))
@@ -117,6 +110,7 @@ class AgentSession:
 
         async def follow(turn: Turn) -> str:
             self._attended.set()
+            turn.steerable = True
             return await self._follow(
                 relay, work, self._opener.known_turns >= turn.number - 1, turn
             )
@@ -166,9 +160,13 @@ class AgentSession:
     async def _follow(self, relay: Relay, work: Work, catches_up: bool, turn: Turn) -> str:
         opener, work.turn = self._opener, turn.number
         self._lingering.cancel()
+        steering = Steering(turn, relay, work)
+        passing = self._tasks.spawn(steering.run())
         try:
             await self._wait(relay, work)
+            await steering.finish()
         finally:
+            passing.cancel()
             # A turn that a crash cut short, or a history that was refused, may not have been kept.
             missing = opener.known_turns < turn.number - 1
             kept = not work.error or (relay.link.alive and not missing)

@@ -17,7 +17,7 @@ from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps, loads
 from acp_host.host.api.peer import Peer
 from acp_host.locations import cache_directory, write_privately
-from acp_host.protocol.capabilities import Capabilities
+from acp_host.protocol.capabilities import Capabilities, Client
 from acp_host.protocol.errors import RpcError
 
 # Set by a terminal login, so that `acp-host stdio -- AGENT` gives way to the agent itself.
@@ -91,13 +91,13 @@ class WrappedAgent(AgentBackend):
                     return await super().handshake(peer)
         return earlier
 
-    def start(self, peer: Peer | None) -> Instance:
+    def start(self, peer: Peer | None, client: Client | None = None) -> Instance:
         def keep(greeting: asyncio.Task[bool]) -> None:
-            if peer and not greeting.cancelled() and greeting.result():
+            if peer and not client and not greeting.cancelled() and greeting.result():
                 with suppress(OSError, TypeError):  # then the agent is asked again next time
                     self._keep(peer, instance.handshake)
 
-        instance = super().start(peer)
+        instance = super().start(peer, client)
         instance.greeting.add_done_callback(keep)
         return instance
 

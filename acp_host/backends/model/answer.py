@@ -14,7 +14,7 @@ from pydantic_ai.usage import RunUsage
 from pydantic_core import to_json
 
 from acp_host.backends.model import compaction, content, context, failures
-from acp_host.backends.model.observer import NearlyFullError, Observer, StoppedError
+from acp_host.backends.model.observer import NearlyFullError, Observer, SteeredError, StoppedError
 from acp_host.backends.model.resources import Choice, Resources
 from acp_host.backends.model.tool_calls import ToolCalls
 from acp_host.conversation.events import text_block
@@ -88,7 +88,10 @@ class Answer:
             entities = await self._context()
             try:
                 await self._attempt(context.rebuild(entities, media_after), toolset)
-                break
+                if not await turn.steers():
+                    break
+            except SteeredError:
+                continue
             except (NearlyFullError, ai.ModelAPIError) as error:
                 if isinstance(error, NearlyFullError) or failures.is_overflow(error):
                     if observer.just_compacted or not await self._compact():

@@ -93,6 +93,7 @@ class ModelBackend(Backend):
             yield Resources(session, stack)
 
     async def reply(self, turn: Turn) -> str | None:
+        turn.steerable = True
         resources: Resources = turn.session.resource
         choice = Choice(None, self.context_window)
         if self.models:

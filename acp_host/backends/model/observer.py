@@ -32,6 +32,10 @@ class NearlyFullError(Exception):
     """The context must be compacted before the next request."""
 
 
+class SteeredError(Exception):
+    """The log has a new message of the user's, which the next request must have."""
+
+
 class Observer(AbstractCapability[Any]):
     def __init__(self, turn: Turn, calls: ToolCalls, secrets: Redactor, window: int | None) -> None:
         self.model: Model | None = None  # of the latest request
@@ -53,6 +57,8 @@ class Observer(AbstractCapability[Any]):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        if await self._turn.steers():
+            raise SteeredError
         self.model, messages = request_context.model, request_context.messages
         for model in getattr(self.model, "models", [self.model]):  # fallbacks too
             client = getattr(model.provider, "client", None)

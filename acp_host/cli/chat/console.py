@@ -82,6 +82,10 @@ class Console(ABC):
     def end_question(self) -> None:
         self.changed.notify()
 
+    def offer(self, text: str) -> None:
+        """Give the user a prompt to edit and send again."""
+        self.say(f"The dropped prompt was:\n{text}")
+
     @abstractmethod
     def ask_again(self, line: str, why: str) -> bool:
         """Deal with a line that is no answer. Returns whether to wait for another."""

@@ -112,6 +112,10 @@ class Editor(Console, Completer):
         self.refresh()
         super().end_question()
 
+    def offer(self, text: str) -> None:
+        self._buffer.reset(Document(text))
+        self.refresh()
+
     def ask_again(self, line: str, why: str) -> bool:
         self.page.block(why, "red", "│ ")
         return True
@@ -205,8 +209,8 @@ class Editor(Console, Completer):
                 yield paint("│ ", "dim") + safe_line(text)
             return
         yield ""
-        for text in self.session.waiting:
-            yield paint(f"  waiting: {safe_line(text[:60])}", "dim")
+        for number, held in enumerate(self.session.queue, 1):
+            yield paint(safe_line(f"  {number}. {slash.queued(held)}"), "dim")
 
     def _hint(self) -> str:
         session = self.session

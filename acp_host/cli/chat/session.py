@@ -15,21 +15,22 @@ from acp_host.conversation import asks
 from acp_host.conversation.config import mode_option
 from acp_host.conversation.events import objects, text_block
 from acp_host.conversation.fold import patch
-from acp_host.protocol import errors, from_v1, jsonrpc, meta_terminals
+from acp_host.protocol import errors, from_v1, jsonrpc, meta_terminals, requests
 from acp_host.protocol.capabilities import LATEST_VERSION
 from acp_host.protocol.errors import RpcError
+from acp_host.protocol.held_back import QUEUE_META
 from acp_host.tasks import Tasks
 
 _INFO: Final = {"name": "acp-host chat", "version": __version__}
 _WITHDRAWN: Final = "Withdrawn: answered elsewhere, or no longer needed"
-_FORMS: Final[Json] = {"elicitation": {"form": {}}}
+_OFFERS: Final[Json] = {"elicitation": {"form": {}}, "_meta": {QUEUE_META: True}}
 # The host may answer in either version, so both are spoken to at once.
 _INITIALIZE: Final[Json] = {
     "info": _INFO,
-    "capabilities": _FORMS,
+    "capabilities": _OFFERS,
     "clientInfo": _INFO,
     "clientCapabilities": {
-        **_FORMS,
+        **_OFFERS,
         "plan": {},
         "session": {"notices": {}, "compaction": {}, "configOptions": {"boolean": {}}},
     },
@@ -52,6 +53,7 @@ class ChatSession:
         self.config_options: list[Json] = []
         self.commands: list[Json] = []
         self.pending: list[_Prompt] = []  # our own, until their turns end
+        self.queue: list[Json] = []  # every client's held prompts
         self.questions: dict[jsonrpc.RequestId, asyncio.Task[None]] = {}
         self.on_show: jsonrpc.Request | None = None  # the question that the user is being asked
         self.running = False  # v1 never tells
@@ -68,13 +70,7 @@ class ChatSession:
 
     @property
     def busy(self) -> bool:
-        return self.running or bool(self.pending or self.questions)
-
-    @property
-    def waiting(self) -> list[str]:
-        """Our prompts that are held behind a turn."""
-        behind = self.pending if self.running else self.pending[1:]
-        return [prompt.text for prompt in behind if not prompt.started]
+        return self.running or bool(self.pending or self.questions or self.queue)
 
     def summary(self) -> list[str]:
         """The settings and figures worth keeping in sight."""
@@ -117,11 +113,24 @@ class ChatSession:
             params["type"] = "boolean" if isinstance(value, bool) else "id"
         self._set_options(await self.request("session/set_config_option", **params))
 
-    def prompt(self, text: str) -> None:
+    def prompt(self, text: str, delivery: str = "queue") -> None:
         self.pending.append(prompt := _Prompt(text))
         params = {"sessionId": self.id, "prompt": [text_block(text)]}
+        if self.version > 1:
+            params["delivery"] = delivery
         self._start_v1_prompt()
         self._link.start("session/prompt", params, partial(self._on_prompt_response, prompt))
+
+    async def steer(self, text: str) -> None:
+        if self.version > 1:
+            self.prompt(text, "steer")
+            return
+        meta = {"steering": {"idleBehavior": "promptRequired"}}
+        result = await self.request(requests.STEER, prompt=[text_block(text)], _meta=meta)
+        if result["outcome"] == "promptRequired":
+            self.prompt(text)
+        elif self.console.echoes:
+            self._renderer.own_prompt(text)
 
     def cancel(self) -> None:
         self.cancelling = self.busy
@@ -140,6 +149,8 @@ class ChatSession:
         match message:
             case jsonrpc.Notification("session/update", {"sessionId": source, "update": update}):
                 self._on_update(update, source if self.id and source != self.id else "")
+            case jsonrpc.Notification(requests.QUEUE, {"prompts": prompts}):
+                self.queue = prompts
             case jsonrpc.Notification("$/cancel_request", {"requestId": request_id}):
                 if asking := self.questions.pop(request_id, None):
                     asking.cancel()
@@ -185,7 +196,9 @@ class ChatSession:
     def _on_state(self, update: Json) -> None:
         self.running = update.get("state") in ("running", "requires_action")
         if update.get("state") == "idle":
-            ours = next((prompt for prompt in self.pending if prompt.started), None)
+            started = [prompt for prompt in self.pending if prompt.started]
+            ours = started[0] if started else None
+            self.pending = [prompt for prompt in self.pending if prompt not in started[1:]]
             error = RpcError.from_json(update["error"]).message if "error" in update else None
             self._end_turn(ours, update.get("stopReason"), error)
 

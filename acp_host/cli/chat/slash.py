@@ -7,11 +7,18 @@ from acp_host.cli.chat.questions import boolean, pick
 from acp_host.cli.chat.session import ChatSession
 from acp_host.codec import Json
 from acp_host.conversation.config import choices
+from acp_host.conversation.events import text_of
+from acp_host.protocol import requests
+from acp_host.render.wording import visible
 
 _OWN: Final = {
     "/help": "Show commands and keys",
     "/config": "Show the agent's options, or set one: /config NAME VALUE",
     "/title": "Rename this session: /title TEXT",
+    "/steer": "Tell the running turn something now: /steer TEXT",
+    "/queue": "Show the prompts that wait",
+    "/withdraw": "Take back your last waiting prompt, or /withdraw NUMBER",
+    "/rewind": "Drop the last turn and edit its prompt. Also /rewind list, and /rewind TURN",
     "/cancel": "Stop the running turn",
     "/quit": "Leave; the session is kept",
 }
@@ -38,6 +45,19 @@ async def run(session: ChatSession, line: str) -> bool:
                 raise ValueError("Give the new title: /title TEXT")
             await session.request("session/set_title", title=rest.strip())
             session.console.say(f"The title is now {rest.strip()}")
+        case "/steer":
+            if not rest.strip():
+                raise ValueError("Say what the agent should know: /steer TEXT")
+            await session.steer(rest.strip())
+        case "/queue":
+            rows = {f"{n}.": queued(held) for n, held in enumerate(session.queue, 1)}
+            _table(session, "Waiting", rows)
+            if not rows:
+                session.console.say("Nothing is waiting.")
+        case "/withdraw":
+            await _withdraw(session, rest.strip())
+        case "/rewind":
+            await _rewind(session, rest.strip())
         case "/cancel":
             session.cancel()
         case "/quit" | "/exit":
@@ -45,6 +65,47 @@ async def run(session: ChatSession, line: str) -> bool:
         case _:
             return False
     return True
+
+
+def queued(held: Json) -> str:
+    sender = "" if held["own"] else f" from {held['actor']}"
+    return f"{'steering' if held['steer'] else 'waiting'}{sender}: {_short(held['text'])}"
+
+
+def _short(text: str) -> str:
+    return " ".join(text.split())[:60]
+
+
+async def _withdraw(session: ChatSession, typed: str) -> None:
+    numbered = {str(number): held for number, held in enumerate(session.queue, 1)}
+    own = [held for held in session.queue if held["own"]]
+    if (held := numbered.get(typed) if typed else next(reversed(own), None)) is None:
+        raise ValueError("There is no such waiting prompt. /queue lists them.")
+    if not (await session.request(requests.WITHDRAW, promptId=held["promptId"]))["withdrawn"]:
+        raise ValueError("The agent has that prompt already.")
+    session.console.say(f"Withdrawn: {_short(held['text'])}")
+
+
+async def _rewind(session: ChatSession, typed: str) -> None:
+    prompts = {
+        str(each["turn"]): each for each in (await session.request(requests.PROMPTS))["prompts"]
+    }
+    if not prompts:
+        raise ValueError("There is no turn to rewind.")
+    if typed.casefold() == "list":
+        rows = {turn: _short(prompt["text"]) for turn, prompt in prompts.items()}
+        _table(session, "Turns; /rewind TURN drops that one and all after it", rows)
+        return
+    if (turn := typed or next(reversed(prompts))) not in prompts:
+        raise ValueError(f"There is no turn {typed[:20]!r} to rewind to. /rewind list shows them.")
+    result = await session.request(requests.ADAPTERS_REWIND, cursorId=prompts[turn]["cursorId"])
+    if not result["rewound"]:
+        raise ValueError("The session is busy. /cancel stops its work, and then you can rewind.")
+    session.console.say(
+        f"Rewound to before turn {turn}. The agent has forgotten it, and all after it."
+    )
+    blocks = result["_meta"][requests.DROPPED_META]["prompt"]
+    session.console.offer(visible("\n".join(filter(None, (text_of([block]) for block in blocks)))))
 
 
 def as_prompt(line: str) -> str:

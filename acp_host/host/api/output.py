@@ -3,11 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, Final, NoReturn
 
 from acp_host.codec import Json, dumps_within, loads
-from acp_host.conversation import asks, facts
-from acp_host.conversation.events import chunk_text, host_message, objects, text_block
+from acp_host.conversation import asks, facts, rewinds
+from acp_host.conversation.events import (
+    FINAL_STATUSES,
+    chunk_text,
+    host_message,
+    objects,
+    text_block,
+)
 from acp_host.conversation.fold import REFUSALS, Entity, checked_id, is_id
 from acp_host.host.api.owner import Owner
 from acp_host.host.api.validation import check_permission_options, must_await
@@ -32,6 +39,11 @@ class ToolCall:
         self.id = call_id
         self._output = output
 
+    def is_open_in(self, output: Output) -> bool:
+        """For the host: a task that its block started may outlive it."""
+        status = output._journal.statuses.get(("", "tool_call", self.id))
+        return output is self._output and status not in FINAL_STATUSES
+
     async def update(self, text: str | None = None, **fields: Any) -> None:
         """Show `text` as the call's output, or set fields: `status`, `raw_output`, `content`..."""
         update = {"sessionUpdate": "tool_call_update", "toolCallId": self.id}
@@ -39,6 +51,9 @@ class ToolCall:
             fields["content"] = [{"type": "content", "content": text_block(text)}]
         names = {"raw_input": "rawInput", "raw_output": "rawOutput"}
         await self._output.emit(update | {names.get(k, k): v for k, v in fields.items()})
+
+
+_enclosing: Final[ContextVar[ToolCall | None]] = ContextVar("tool_call", default=None)
 
 
 class Output:
@@ -122,7 +137,8 @@ class Output:
         call = ToolCall(self, new_id("call"))
         await call.update(title=title, kind=kind, status=status, **fields)
         await self.flush()
-        outcome = "failed"
+        outcome, outer = "failed", _enclosing.get()
+        _enclosing.set(call)
         try:
             yield call
             outcome = "failed" if call.id in self._unapproved else "completed"
@@ -130,6 +146,7 @@ class Output:
             outcome = ""  # the end of the turn says why
             raise
         finally:
+            _enclosing.set(outer)
             self._unapproved.discard(call.id)
             if outcome and not self._ended and not self._journal.failure:
                 ending = self._journal.statuses.endings([("", "tool_call", call.id)], outcome)
@@ -167,6 +184,8 @@ class Output:
             named = tool_call.id if isinstance(tool_call, ToolCall) else tool_call
             call = {"toolCallId": named} if isinstance(named, str) else named
             params["subject"] = {"type": "tool_call", "toolCall": from_v1.tool_call(call)}
+        elif (during := _enclosing.get()) and during.is_open_in(self):
+            params["_meta"] = {asks.DURING_META: during.id}
         option = asks.chosen_option(params, await self.ask(asks.PERMISSION, params))
         return option["optionId"] if option else None
 
@@ -232,7 +251,8 @@ class Output:
         await self.flush()
         key = ("", "note", checked_id(name, "name"))
         note = await self._owner.read(lambda conn, session: history.find(conn, session, key))
-        return note.update["value"] if note else None
+        is_kept = note and not rewinds.is_rewound(note, self._journal.state.rewinds)
+        return note.update["value"] if note and is_kept else None
 
     async def _history(self, until: int, after: int, notes: bool) -> list[Entity]:
         await self.flush()
@@ -240,6 +260,7 @@ class Output:
         found = await self._owner.read(
             lambda conn, session: list(history.transcript(conn, session, until, after))
         )
+        found = rewinds.kept(found, self._journal.state.rewinds)
         return [entity for entity in found if entity.type not in hidden and not entity.is_notice]
 
     def end(self) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from acp_host.codec import Json
+from acp_host.conversation.facts import Held
 from acp_host.host.api.peer import Peer
 from acp_host.store.database import Connection
 from acp_host.store.journal import Journal
@@ -50,8 +51,11 @@ class Owner(Protocol):
 
     def start_turn(self, work: Callable[[Any], Awaitable[str | None]]) -> None: ...
 
-    async def prompt_held(self) -> None:
-        """Wait until a prompt is in the queue."""
+    def steer(self, prompt: Held, actor: str | None) -> None:
+        """Make a held prompt a message of the running turn."""
+
+    async def until(self, check: Callable[[], object]) -> None:
+        """Wait for a condition, which is checked after each commit."""
 
     def in_use(self) -> AbstractContextManager[object]:
         """Keeps the session in memory, and its backend open, even if every client leaves."""

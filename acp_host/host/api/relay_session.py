@@ -7,9 +7,10 @@ from time import time
 from typing import Any, Final
 
 from acp_host.codec import Json, dumps_within, loads
-from acp_host.conversation import facts
+from acp_host.conversation import facts, rewinds
 from acp_host.conversation.agent_note import NOTE_PREFIX, AgentNote, note_name
 from acp_host.conversation.events import fork_point
+from acp_host.conversation.fold import Entity
 from acp_host.conversation.state import State, idle
 from acp_host.host.api.owner import Origin, Owner
 from acp_host.host.api.turn import Purpose, Session
@@ -65,6 +66,15 @@ class RelaySession(Session):
     async def exchanges(self) -> list[tuple[str, str]]:
         await self.flush()
         return await self._owner.read(history.exchanges)
+
+    async def turns_around(self, applied: int) -> tuple[list[Entity], list[Entity]]:
+        """The conversation, and what the rewinds after the first `applied` have dropped from it."""
+        await self.flush()
+        state = self.state.copy()
+        found = await self._owner.read(lambda c, key: [*history.transcript(c, key, state.head)])
+        before = rewinds.kept(found, state.rewinds[:applied])
+        dropped = [entity for entity in before if rewinds.is_rewound(entity, state.rewinds)]
+        return rewinds.kept(before, state.rewinds), dropped
 
     async def keep(self, note: AgentNote) -> None:
         await self.remember(note_name(note.agent), note._asdict())
@@ -136,4 +146,4 @@ class RelaySession(Session):
 
     async def prompt_held(self) -> None:
         """Wait until a prompt is waiting for the running turn to end."""
-        await self._owner.prompt_held()
+        await self._owner.until(lambda: any(not held["steer"] for held in self.state.held.values()))

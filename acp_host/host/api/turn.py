@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast
+
+from pydantic.alias_generators import to_camel
 
 from acp_host.codec import Json, dumps_within, loads
-from acp_host.conversation import facts
-from acp_host.conversation.events import text_of
+from acp_host.conversation import facts, queue
+from acp_host.conversation.events import host_notice, text_of
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.usage import MODEL_META
 from acp_host.host.api.output import Output
@@ -15,6 +18,7 @@ from acp_host.host.api.peer import Peer
 from acp_host.protocol.capabilities import Client
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import history
+from acp_host.store.log import event_at
 
 Reply = Callable[["Turn"], Awaitable[str | None]]
 # Why a backend opens a session. A "cut" is a fork that leaves out some of its source's turns.
@@ -34,7 +38,7 @@ class Session(Output):
         self.additional_directories: list[str] = state.settings.get("additionalDirectories") or []
         self.system_prompt: Json | None = state.settings.get("systemPrompt")
         self.forked_from = state.forked_from
-        self._opened_in = state.cwd
+        self._opened_in, self._rewinds = state.cwd, state.rewinds
         # From the client for which it was opened.
         self.mcp_servers: list[Json] = origin.mcp_servers if origin else []
         self.env: Mapping[str, str] = origin.peer.caller.env if origin else os.environ
@@ -88,6 +92,11 @@ class Session(Output):
         """For the host: what the backend adds to the response that announces the session."""
         return {"_meta": self.result_meta} if self.result_meta else {}
 
+    @property
+    def was_rewound(self) -> bool:
+        """For the host: whether what the backend has in memory may include dropped turns."""
+        return self._rewinds != self._journal.state.rewinds
+
     def outdated(self, origin: Origin | None) -> bool:
         """For the host: whether a client has since asked for other directories, prompt or tools."""
         settings = self._journal.state.settings
@@ -97,6 +106,25 @@ class Session(Output):
             or self.system_prompt != settings.get("systemPrompt")
             or bool(origin and origin.mcp_servers and origin.mcp_servers != self.mcp_servers)
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Steer:
+    """What a user has said to a turn while it runs."""
+
+    message_id: str
+    actor: str | None
+    blocks: list[Json]
+    held: facts.Held = field(repr=False)  # for the host
+
+    @property
+    def text(self) -> str:
+        """Its text blocks, one to a line."""
+        return _lines(self.blocks)
+
+
+def _lines(blocks: list[Json]) -> str:
+    return "\n".join(text_of([block]) for block in blocks if block.get("type") == "text")
 
 
 class Turn(Output):
@@ -114,6 +142,9 @@ class Turn(Output):
         self.usage: Json | None = None  # set it to report `inputTokens`, `outputTokens`...
         self.result_meta: Json | None = None
         self.result_extra: Json = {}
+        # Set it before `reply` first waits for anything, or steers are queued. None until then.
+        self.steerable: bool | None = None
+        self.offered: set[str] = set()  # for the host: the steers that a wrapped agent is weighing
         self._blocks = blocks
         self._before = owner.journal.state.head
 
@@ -130,7 +161,7 @@ class Turn(Output):
     @property
     def text(self) -> str:
         """The prompt's text blocks, one to a line."""
-        return "\n".join(text_of([block]) for block in self._blocks if block.get("type") == "text")
+        return _lines(self._blocks)
 
     async def history(self, *, after: int = 0, notes: bool = False) -> list[Entity]:
         """The conversation before this turn, or the part that began after a sequence number.
@@ -138,6 +169,50 @@ class Turn(Output):
         With `notes`, what the backend kept through `remember` is there too, in its place.
         """
         return await self._history(self._before, after, notes)
+
+    async def steers(self) -> list[Steer]:
+        """Take what users have said to this turn since the last call. It does not wait for any."""
+        self.steerable = True
+        if taken := [steer for steer in await self.waiting_steers() if self.take(steer)]:
+            await self.flush()
+        return taken
+
+    async def wait_for_steer(self) -> None:
+        """Wait until `steers` has something to give. It takes nothing, so it is safe to cancel."""
+        self.steerable = True
+        await self._owner.until(self._steer_places)
+
+    async def waiting_steers(self) -> list[Steer]:
+        """For the host: the steers that this turn could take, once they are on disk."""
+        await self._check()
+        if not (places := self._steer_places()):
+            return []
+        await self.flush()
+        events = await self._owner.read(lambda c, key: [event_at(c, key, seq) for seq in places])
+        held = ((event.actor, cast(facts.Held, event.update)) for event in events)
+        steers = (Steer(fact["promptId"], actor, fact["prompt"], fact) for actor, fact in held)
+        return [steer for steer in steers if steer.message_id in self._journal.state.held]
+
+    def take(self, steer: Steer) -> bool:
+        """For the host: make it a message of this turn, unless it was dropped meanwhile."""
+        if waits := not self._ended and steer.message_id in self._journal.state.held:
+            self._owner.steer(steer.held, steer.actor)
+        return waits
+
+    def settle_steering(self) -> None:
+        """For the host: the backend has had its chance to say that it takes steers."""
+        if not self.steerable:
+            self.decline_steers()
+
+    def decline_steers(self, why: str = queue.CANNOT_STEER) -> None:
+        """For the host: leave them to run after this turn, and tell those who sent any."""
+        self.steerable = False
+        if self._steer_places() and not self._ended and not self._journal.failure:
+            self._journal.add(host_notice(why))
+
+    def _steer_places(self) -> list[int]:
+        held, imported = self._journal.state.held.values(), self._journal.tip.imported
+        return [each["seq"] for each in held if each["steer"] and each["seq"] > imported]
 
     def begin(self) -> None:
         """For the host: the turn is in the log."""
@@ -147,6 +222,8 @@ class Turn(Output):
     def outcome(self) -> Json:
         """For the host: what the backend adds to the report of the turn's end."""
         usage = self.usage
+        if isinstance(usage, dict):  # as a Python library would spell them
+            usage = {n if n == "_meta" else to_camel(str(n)): v for n, v in usage.items()}
         if isinstance(usage, dict) and "model" in usage:  # the protocol has no such field
             usage = omit(usage, "model") | {"_meta": {MODEL_META: usage["model"]}}
         given = {"usage": usage, "_meta": self.result_meta}

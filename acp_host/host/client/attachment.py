@@ -10,7 +10,7 @@ from typing import Any, Final
 import anyio
 
 from acp_host.codec import Json, is_within_depth
-from acp_host.conversation import asks, commands
+from acp_host.conversation import asks, commands, queue
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, member, unwrap
 from acp_host.conversation.state import State
 from acp_host.host.api.peer import Peer
@@ -22,9 +22,10 @@ from acp_host.protocol.dialect import Dialect, SharedFrames
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Response
-from acp_host.protocol.requests import NewSession
+from acp_host.protocol.requests import QUEUE, NewSession
 from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader
+from acp_host.tasks import logger
 
 _RETRY_DELAY: Final = 0.5
 _FOR_THE_AGENT: Final = {"additional_directories", "system_prompt"}
@@ -64,6 +65,8 @@ class Attachment:
         self._setup_seq = 0
         self._catching_up: asyncio.Task[None] | None = None
         self._asking: dict[str, int] = {}  # ask ID -> request ID
+        self._queue: list[Json] = []  # as last sent
+        self._visits: set[str] = set()  # the URL elicitations that it has accepted
         hosted.attach(self)
 
     @property
@@ -113,9 +116,10 @@ class Attachment:
             try:
                 if hosted.state.config.get(name, ...) != value:
                     await self.submit(commands.Configure({name: value}), wait=False)
-            except RpcError:
-                if not self._lenient:  # an agent ignores those that it cannot take
-                    raise
+            except StoreError:
+                raise
+            except Exception as error:  # the response shows which of them were taken
+                logger.info("The initial value of %s was refused: %r", name[:100], error)
 
     async def use_own_backend(self) -> None:
         """This client's prompt is about to give the session to its backend, if another has it."""
@@ -211,7 +215,15 @@ class Attachment:
         self._put(self.dialect.after_setup(state))
         self._put(trust.unused_servers_notice(self.dialect, self._unused_servers, not state.turns))
         self._announced[self.hosted.id] = self
+        self._send_queue()
         self._stream()
+
+    def _send_queue(self) -> None:
+        if "queue" in self.dialect.features:
+            listed = queue.listing(self.hosted.state, self.peer.caller.name)
+            if listed != self._queue:
+                self._queue, params = listed, {"sessionId": self.hosted.id, "prompts": listed}
+                self.peer.notify(QUEUE, params, self.hosted.id)
 
     def _put(self, frames: bytes) -> None:
         self.peer.outbox.put(frames, self.hosted.id)
@@ -272,7 +284,14 @@ class Attachment:
 
     def _react_to_fact(self, event: Event) -> None:
         fact = event.update
+        self._send_queue()
         match event.kind:
+            case Fact.STEERED if call := self.prompts.pop(fact["promptId"], None):
+                call.respond({"messageId": fact["promptId"]})
+            case Fact.RELAYED if fact["method"] == asks.ELICITATION_COMPLETE:
+                if (visit := str(member(fact, "params", "elicitationId"))) in self._visits:
+                    self._visits.remove(visit)
+                    self.peer.notify(fact["method"], fact["params"], self.hosted.id)
             case Fact.INSERTED if fact["promptId"] in self.prompts:
                 if isinstance(self.dialect, V1Dialect):
                     self.dialect.own_prompt = fact["promptId"]
@@ -302,6 +321,8 @@ class Attachment:
             # A wrapped agent's own reason is kept, as the client would get it directly.
             kept = reason in to_v1.STOP_REASONS or (reason and self.dialect.agent_version)
             extras = to_v1.omit(idle, "sessionUpdate", "state", "background", "error")
+            if "token_usage" in self.dialect.features:
+                extras.pop("usage", None)
             call.respond(extras | {"stopReason": reason if kept else "end_turn"})
 
     def _drop_prompt(self, prompt_id: str, reason: str) -> None:
@@ -328,6 +349,8 @@ class Attachment:
     def _answered(self, ask_id: str, ask: Json, response: Response) -> None:
         self._asking.pop(ask_id, None)
         if asks.decides(ask, response.result) and is_within_depth(response.result):
+            if "elicitationId" in ask["params"]:
+                self._visits.add(str(ask["params"]["elicitationId"]))
             self.hosted.answer(ask_id, response.result, self.peer.caller.name)
         else:
             self.passed.add(ask_id)

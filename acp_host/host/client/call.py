@@ -22,7 +22,7 @@ class Call:
         self.done = False
         self.overtaken = False  # by a later cancel
         self.prompt_id: str | None = None  # of the prompt that it waits for
-        self.relaying: asyncio.Task[None] | None = None  # while a wrapped agent has it
+        self.cancellable: asyncio.Task[None] | None = None  # a login, or what an agent was passed
         self._outbox = outbox
         self._on_done = on_done
 

@@ -10,7 +10,7 @@ import anyio
 from acp_host.codec import dumps_within
 from acp_host.host.api.containment import contained
 from acp_host.host.api.peer import Peer, Send, serving
-from acp_host.host.client import methods, trust
+from acp_host.host.client import methods, prompting, trust
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
 from acp_host.host.cluster.node import Node
@@ -26,7 +26,7 @@ from acp_host.protocol.jsonrpc import (
     Response,
     error_frame,
 )
-from acp_host.protocol.requests import introduction
+from acp_host.protocol.requests import STEER, introduction
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.tasks import Signal, Tasks, logger
 
@@ -36,7 +36,11 @@ _READ_AHEAD: Final = 256
 _PAUSE: Final = 0.1
 _LARGE: Final = 2 * 1024 * 1024
 _BREATH: Final = 0.03
-_QUICK: Final = ("session/prompt", "session/cancel")  # they are logged, and wait for no backend
+_QUICK: Final = (
+    "session/prompt",
+    STEER,
+    "session/cancel",
+)  # they are logged, and wait for no backend
 _CANCELS: Final = ("session/cancel", "$/cancel_request")
 
 Line = dict[asyncio.Task[None], Call]
@@ -234,12 +238,12 @@ class Connection(ClientState):
         self.peer.greeted()
 
     def _cancel_request(self, params: Any) -> None:
-        """Withdraw a held prompt, or what was passed to a wrapped agent. The rest run on."""
+        """Withdraw a held prompt, a login, or what a wrapped agent was passed. Others run on."""
 
         async def take_back(call: Call) -> None:
-            if call.relaying and call.relaying.cancel():
+            if call.cancellable and call.cancellable.cancel():
                 call.fail(RpcError(errors.CANCELLED, "The request was cancelled"))
-            await methods.withdraw(self, call)
+            await prompting.withdraw_request(self, call)
 
         request_id = params.get("requestId") if isinstance(params, dict) else None
         for call in list(self._calls):

@@ -1,24 +1,19 @@
 """What each ACP method does. Returning None leaves the answer to a later event."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any, Final
 
 from acp_host.codec import Json, dumps_within
 from acp_host.conversation import commands
 from acp_host.conversation.config import mode_option
-from acp_host.conversation.facts import Held
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.peer import Peer
-from acp_host.host.client import adoption, listing, opening, passing
-from acp_host.host.client.attachment import Attachment
+from acp_host.host.client import adoption, listing, opening, options, passing, prompting, rewinding
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
 from acp_host.protocol import errors, requests
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
-from acp_host.store import sessions
-from acp_host.store.errors import StoreError, UnknownSessionError
-from acp_host.store.journal import new_id
+from acp_host.store.errors import UnknownSessionError
 
 Handler = Callable[[ClientState, Call], Awaitable[Any]]
 
@@ -40,72 +35,6 @@ async def dispatch(connection: ClientState, call: Call) -> Any:
     return await handler(connection, call)
 
 
-def _attachment(connection: ClientState, session_id: str) -> Attachment:
-    attachment = connection.attachments.get(session_id)
-    if attachment is None:
-        raise errors.not_opened(session_id)
-    return attachment
-
-
-async def _prompt(connection: ClientState, call: Call) -> Json | None:
-    request = requests.Prompt.read(call.params, connection.lenient)
-    attachment = _attachment(connection, request.session_id)
-    for block in () if connection.lenient else request.prompt:
-        if not connection.capabilities.takes(block):
-            raise RpcError(INVALID_PARAMS, f"This agent does not take {block['type']} content")
-    await attachment.use_own_backend()
-    hosted, prompt_id = attachment.hosted, new_id("msg")
-    key = request.idempotency_key if connection.version > 1 else None
-    prompt = Held(promptId=prompt_id, prompt=request.prompt, host=connection.host_id)
-    if key:
-        prompt["key"] = key
-    if request.meta:
-        prompt["meta"] = request.meta
-    if connection.lenient and request.model_extra:
-        prompt["extra"] = request.model_extra
-    if hosted.state.background and connection.peer.backend_names:
-        prompt["backend"] = connection.peer.backend_names[0]
-    call.prompt_id, attachment.prompts[prompt_id] = prompt_id, call
-    hosted.origins[prompt_id] = attachment
-    accepted = None
-    try:
-        accepted = await attachment.submit(commands.Prompt(prompt, call.overtaken), wait=False)
-    finally:
-        if accepted is None or accepted["promptId"] != prompt_id:
-            attachment.prompts.pop(prompt_id, None)
-            hosted.origins.pop(prompt_id, None)
-    if accepted["promptId"] != prompt_id:
-        assert key
-        call.prompt_id = accepted["promptId"]
-        attachment.retries.append(accepted["promptId"])
-        connection.apart(call, _share_outcome(attachment, accepted["promptId"], key))
-    return None
-
-
-async def _share_outcome(attachment: Attachment, prompt_id: str, key: str) -> Json:
-    """Answer a retry as the first attempt is answered."""
-    hosted = attachment.hosted
-    await hosted.changed.until(lambda: prompt_id not in hosted.state.held or attachment.detached)
-    attachment.retries.remove(prompt_id)
-    if prompt_id in hosted.state.held and not hosted.purged:
-        raise _left_held()
-    inserted = await hosted.store.reading(lambda c: sessions.prompt_with_key(c, hosted.key, key))
-    if inserted != prompt_id:
-        raise RpcError(errors.CANCELLED, "The prompt was cancelled before it ran")
-    return {"messageId": prompt_id}
-
-
-def _left_held() -> RpcError:
-    return RpcError(errors.INTERNAL_ERROR, "The prompt could not be withdrawn, and may still run")
-
-
-async def withdraw(connection: ClientState, call: Call) -> None:
-    attachment = connection.attachments.get(call.session_id or "")
-    if attachment and call.prompt_id and not call.done:
-        with suppress(StoreError):  # the prompt stays held, and so its request stays open
-            await attachment.submit(commands.Withdraw([call.prompt_id]), wait=False)
-
-
 async def _cancel(connection: ClientState, call: Call) -> Json | None:
     request = requests.SessionParams.read(call.params)
     if attachment := connection.attachments.get(request.session_id):
@@ -116,16 +45,16 @@ async def _cancel(connection: ClientState, call: Call) -> Json | None:
 
 async def _set_config_option(connection: ClientState, call: Call) -> Json:
     request = requests.SetConfigOption.read(call.params)
-    attachment = _attachment(connection, request.session_id)
+    attachment = connection.attached(request.session_id)
     values = opening.config_values(connection, [request])
     rest = await attachment.submit(commands.Configure(values, request.extra))
-    options = attachment.dialect.setup(attachment.hosted.state).get("configOptions", [])
-    return rest | {"configOptions": options}
+    shown = attachment.dialect.setup(attachment.hosted.state).get("configOptions", [])
+    return rest | {"configOptions": shown}
 
 
 async def _set_mode(connection: ClientState, call: Call) -> Json | None:
     request = requests.SetMode.read(call.params)
-    attachment = _attachment(connection, request.session_id)
+    attachment = connection.attached(request.session_id)
     if mode := mode_option(attachment.hosted.state.config_options):
         values = {mode["configId"]: request.mode_id}
         return await attachment.submit(commands.Configure(values, request.extra))
@@ -194,7 +123,7 @@ async def _close(connection: ClientState, call: Call) -> Json:
                     await attachment.submit(commands.Withdraw(waiting))
         except Exception:
             for prompt in attachment.prompts.values():
-                prompt.fail(_left_held())
+                prompt.fail(prompting.left_held())
             raise
         finally:
             attachment.detach()
@@ -240,10 +169,15 @@ async def _account(
     backend = connection.backend
     if not offered and not connection.lenient:
         raise errors.method_not_found(call.method)
-    if not backend.relays:
+
+    async def ask_backend() -> Json:
         return await hook(backend, connection.peer) or {}
+
     call.session_id = None
-    await passing.pass_on(connection, call)
+    if backend.relays:
+        await passing.pass_on(connection, call)
+    else:
+        call.cancellable = connection.apart(call, ask_backend())
     return None
 
 
@@ -257,8 +191,13 @@ _SHARED: Final[dict[str, Handler]] = {
     "session/resume": opening.resume,
     "session/fork": opening.fork,
     "session/list": listing.list_sessions,
-    "session/options": passing.options,
-    "session/prompt": _prompt,
+    "session/options": options.options,
+    "session/prompt": prompting.prompt,
+    requests.STEER: prompting.steer,
+    requests.WITHDRAW: prompting.withdraw,
+    "session/rewind": rewinding.rewind,
+    requests.ADAPTERS_REWIND: rewinding.rewind_as_adapters_do,
+    requests.PROMPTS: rewinding.prompts,
     "session/cancel": _cancel,
     "session/set_config_option": _set_config_option,
     "session/set_title": _set_title,
@@ -283,7 +222,15 @@ _V2: Final[dict[str, Handler]] = _SHARED | {
     "auth/logout": _logout,
 }
 _READING: Final = frozenset(
-    {"session/list", "session/load", "session/resume", "session/close", "session/status"}
+    {
+        "session/list",
+        "session/load",
+        "session/resume",
+        "session/close",
+        "session/status",
+        "session/options",
+        requests.PROMPTS,
+    }
 )
 # Their responses travel on the connection's stream, even when the session is open.
-_ABOUT_ANY_SESSION: Final = frozenset({"session/load", "session/fork"})
+_ABOUT_ANY_SESSION: Final = frozenset({"session/load", "session/fork", "session/options"})

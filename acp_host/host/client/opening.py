@@ -41,7 +41,7 @@ async def resume(connection: ClientState, call: Call) -> None:
     settings, values = await _checked_settings(connection, request)
     async with adoption.session(connection, request.session_id, request) as hosted:
         after = _replay_after(connection, call, request, hosted.state.head)
-        if not _moves(connection, hosted.state, request.cwd):
+        if not moves(connection, hosted.state, request.cwd):
             del settings["cwd"]
         if call.method == "session/resume":
             call.route = hosted.id
@@ -115,7 +115,7 @@ async def _attaching(
         raise
 
 
-def _moves(connection: ClientState, state: State, cwd: str) -> bool:
+def moves(connection: ClientState, state: State, cwd: str) -> bool:
     """Whether opening a session in this directory takes it there. Raises if it may not."""
     caller = connection.peer.caller
     if caller.read_only or os.path.realpath(cwd) == os.path.realpath(state.cwd):
@@ -162,25 +162,37 @@ async def _checked_settings(
     connection: ClientState, request: requests.NewSession
 ) -> tuple[Json, Json]:
     """What to record about the session, and the config values to set."""
-    caller, directories = connection.peer.caller, request.additional_directories or []
+    directories, given = request.additional_directories or [], request.config_options or []
+    if len({option.config_id for option in given}) < len(given) and not connection.lenient:
+        raise RpcError(INVALID_PARAMS, "configOptions names an option twice")
     if not connection.lenient:
         _check_offered(connection, request)
-    if caller.roots is not None and not caller.read_only:
-        async with connection.peer.outbox.turn():
-            await asyncio.to_thread(trust.check_directories, caller, [request.cwd, *directories])
+    await check_directories(connection, [request.cwd, *directories])
     settings: Json = {"cwd": os.path.normpath(request.cwd), "additionalDirectories": directories}
     if prompt := request.system_prompt:
         settings["systemPrompt"] = {"mode": prompt.mode, "content": prompt.content}
-    return settings, config_values(connection, request.config_options or ())
+    return settings, config_values(connection, given)
+
+
+async def check_directories(connection: ClientState, directories: list[str]) -> None:
+    caller = connection.peer.caller
+    if caller.roots is not None and not caller.read_only:
+        async with connection.peer.outbox.turn():
+            await asyncio.to_thread(trust.check_directories, caller, directories)
 
 
 def _check_offered(connection: ClientState, request: requests.NewSession) -> None:
     offered = connection.capabilities
     if request.additional_directories and not offered.additional_directories:
         raise RpcError(INVALID_PARAMS, "This agent does not take additional directories")
-    for server in (request.mcp_servers or ()) if connection.peer.caller.local else ():
+    servers = (request.mcp_servers or []) if connection.peer.caller.local else []
+    if connection.version > 1 and len({server["name"] for server in servers}) < len(servers):
+        raise RpcError(INVALID_PARAMS, "Two MCP servers have the same name")
+    for server in servers:
         transport = server.get("type", "stdio" if connection.version == 1 else None)
         if transport not in offered.mcp or (transport == "sse" and connection.version > 1):
             raise RpcError(INVALID_PARAMS, f"This agent has no MCP transport {transport!r}")
+        if transport == "stdio" and connection.version > 1 and not os.path.isabs(server["command"]):
+            raise RpcError(INVALID_PARAMS, "An MCP server's command must be an absolute path")
     if (prompt := request.system_prompt) and prompt.mode not in offered.system_prompt:
         raise RpcError(INVALID_PARAMS, f"This agent cannot {prompt.mode} its system prompt")

@@ -1,20 +1,15 @@
 """The methods that go to the backend, and the changes that a wrapped agent is told of."""
 
-from acp_host.codec import Json
 from acp_host.conversation import commands
-from acp_host.conversation.facts import Held
-from acp_host.conversation.state import State
 from acp_host.host.client import adoption, trust
 from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
 from acp_host.host.session import belonging
-from acp_host.protocol import errors, from_v1, held_back, requests, to_v1
-from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.protocol import errors, held_back
 from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from acp_host.protocol.jsonrpc import Notification
 from acp_host.store import agents
-from acp_host.store.journal import new_id
 from acp_host.tasks import logger
 
 
@@ -36,10 +31,6 @@ async def pass_on(connection: ClientState, call: Call) -> None:
 
     async def in_session(attachment: Attachment) -> None:
         command = commands.Forward(call.method, params, notification)
-        is_steer = backend.relays and call.method == requests.STEER
-        if is_steer and call.session_id == attachment.hosted.id:
-            prompt = _steering(connection, attachment, params)
-            command = commands.Steer(call.method, params, notification, prompt)
         call.respond((await attachment.submit(command))["result"])
 
     async def outside() -> None:
@@ -49,7 +40,7 @@ async def pass_on(connection: ClientState, call: Call) -> None:
         call.respond(await hook(connection.peer, call.method, params | named))
 
     task = connection.apart(call, in_session(attachment) if attachment else outside())
-    call.relaying = task if backend.relays else None
+    call.cancellable = task if backend.relays else None
 
 
 async def _check_belongs(attachment: Attachment) -> None:
@@ -60,36 +51,6 @@ async def _check_belongs(attachment: Attachment) -> None:
             f"This session is held with {hosted.state.settings['backend']} until you send a prompt"
         )
         raise RpcError(INVALID_PARAMS, why)
-
-
-def _steering(connection: ClientState, attachment: Attachment, params: Json) -> Held:
-    """The prompt that a steer is in the log."""
-    prompt_id = new_id("msg")
-    blocks = requests.Prompt.read(params, connection.lenient).prompt
-    if isinstance(attachment.dialect, V1Dialect):
-        attachment.dialect.own_steers.add(prompt_id)
-    return {"promptId": prompt_id, "prompt": blocks, "host": connection.host_id}
-
-
-async def options(connection: ClientState, call: Call) -> Json | None:
-    """`session/options`: the log knows them for its sessions, and the agent for the rest."""
-    agent = connection.capabilities.agent
-    if not (connection.lenient and agent and agent.can("options")):
-        raise errors.method_not_found(call.method)
-    named = call.session_id or ""
-    if await connection.is_taken(named):
-        async with connection.sessions.open(named, connection.peer.caller) as hosted:
-            shown = connection.dialect_for(named).setup(hosted.state)
-            return to_v1.omit(shown, "_meta")
-    result = await connection.backend.call(connection.peer, call.method, call.params or {})
-    if agent.version == connection.version or not isinstance(result, dict):
-        return result or {}
-    offered = from_v1.config_options(result.get("configOptions"), result.get("modes"))
-    state = State(
-        config_options=offered, commands=from_v1.commands(result.get("availableCommands"))
-    )
-    rest = to_v1.omit(result, "configOptions", "modes", "models", "availableCommands")
-    return rest | connection.dialect_for("").setup(state)
 
 
 async def tell_agent(connection: ClientState, call: Call, action: str) -> None:

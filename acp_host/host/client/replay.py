@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Final, NamedTuple
 
+from acp_host.conversation import rewinds
 from acp_host.conversation.events import Event, unwrap
 from acp_host.conversation.fold import NOT_HISTORY, Entity
 from acp_host.conversation.state import State
@@ -38,13 +39,13 @@ async def send(
     if after:
         await _send_events(client, after, state.head, route)
     else:
-        await _send_entities(client, state.head, route)
+        await _send_entities(client, state, route)
     for child in (*sorted(client.children), ""):
         outbox.put(dialect.frames(_COMPLETE, child, state.head), route)
 
 
-async def _send_entities(client: Recipient, until: int, route: str | None) -> None:
-    hosted, dialect, outbox = client.session, client.dialect, client.outbox
+async def _send_entities(client: Recipient, state: State, route: str | None) -> None:
+    hosted, dialect, outbox, until = client.session, client.dialect, client.outbox, state.head
 
     def next_page(conn: Connection, after: int) -> tuple[list[Entity], list[Entity]]:
         page = history.page(conn, hosted.key, after, until, errors=dialect.version == 1)
@@ -63,9 +64,9 @@ async def _send_entities(client: Recipient, until: int, route: str | None) -> No
             return
         for terminal in terminals:
             dialect.prime(terminal)
+        after, page = page[-1].seq, rewinds.kept(page, state.rewinds)
         outbox.put(b"".join(map(dialect.replay, page)), route)
         client.children.update(entity.id for entity in page if entity.type == "subagent")
-        after = page[-1].seq
 
 
 async def _send_events(client: Recipient, after: int, until: int, route: str | None) -> None:

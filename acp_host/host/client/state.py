@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Any
 
 from acp_host.host.api.peer import Peer
@@ -12,10 +13,12 @@ from acp_host.host.client.call import Call
 from acp_host.host.cluster.node import Node
 from acp_host.host.session.hosted import HostedSession
 from acp_host.host.session.registry import Registry
+from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Agent, Capabilities
 from acp_host.protocol.dialect import Dialect
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.store import agents
+from acp_host.store.errors import UnknownSessionError
 
 
 class ClientState(ABC):
@@ -41,9 +44,22 @@ class ClientState(ABC):
         """Whether the log has a session of this ID, or once had."""
         return bool(await self.store.reading(lambda conn: agents.in_use(conn, [session_id])))
 
+    async def can_see(self, session_id: str) -> bool:
+        with suppress(UnknownSessionError):
+            if session_id not in self.attachments:
+                async with self.sessions.open(session_id, self.peer.caller):
+                    pass
+            return True
+        return False
+
     def dialect_for(self, session_id: str) -> Dialect:
         dialect, agent = V1Dialect if self.version == 1 else Dialect, self.backend_agent
         return dialect(session_id, self.peer.client, agent.version if agent else None)
+
+    def attached(self, session_id: str) -> Attachment:
+        if (attachment := self.attachments.get(session_id)) is None:
+            raise errors.not_opened(session_id)
+        return attachment
 
     def attach(self, hosted: HostedSession) -> Attachment:
         dialect, listed = self.dialect_for(hosted.id), self.agent_sessions.importing

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Final
 
 from acp_host.codec import Json, dumps
-from acp_host.conversation.events import NOTICE_META, text_block
+from acp_host.conversation.events import host_notice
 from acp_host.host.api.caller import Caller
 from acp_host.host.client.call import Call
 from acp_host.protocol.capabilities import Capabilities
 from acp_host.protocol.dialect import Dialect
 from acp_host.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
-from acp_host.store.journal import new_id
+from acp_host.protocol.to_v1 import omit
 
 _MAX_NAMES: Final = 200
 
@@ -52,11 +52,6 @@ def unused_servers_notice(dialect: Dialect, servers: list[Json], is_new: bool) -
         return b""
     names = ", ".join(server["name"] for server in servers)[:_MAX_NAMES]
     text = f"This remote host does not use your MCP servers: {names}"
-    frames = dialect.frames({"sessionUpdate": "notice", "severity": "warning", "title": text})
-    if frames or not is_new:
-        return frames
     # A client with no notices is told in a message, once, before there is any to confuse it with.
-    message = {"messageId": new_id("msg"), "content": [text_block(f"{text}\n\n")]}
-    return dialect.frames(
-        {"sessionUpdate": "agent_message", "_meta": {NOTICE_META: True}} | message
-    )
+    notice = host_notice(text) if is_new else omit(host_notice(text), "_meta")
+    return dialect.frames(notice | {"severity": "warning"})

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, Final
+
+from cachetools import FIFOCache
 
 from acp_host.codec import Json
-from acp_host.conversation import facts, turns
+from acp_host.conversation import facts, queue, turns
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.turn import Reply, Turn
 from acp_host.host.session import belonging
@@ -18,6 +21,8 @@ from acp_host.store.database import Connection
 from acp_host.store.journal import Journal
 from acp_host.tasks import Signal
 
+_RECENT_KEYS: Final = 256
+
 
 class BackendServices:
     def __init__(
@@ -26,14 +31,17 @@ class BackendServices:
         inbox: Inbox,
         journal: Journal,
         changed: Signal,
-        queue: Callable[[Reply], None],
+        enqueue: Callable[[Reply], None],
     ) -> None:
         self.journal = journal
         self.turn: Turn | None = None
         self.questions = Questions(journal, changed, self.report_state)
+        # The prompts that have begun, but are maybe not yet committed, by idempotency key.
+        self.recent_keys: FIFOCache[str, str] = FIFOCache(_RECENT_KEYS)
         self._shared = shared
         self._calls = ClientCalls(shared, inbox, journal)
-        self._queue = queue
+        self._enqueue = enqueue
+        journal.on_progress = partial(self.report_state, blocked=False)
 
     @property
     def session_id(self) -> str:
@@ -43,9 +51,9 @@ class BackendServices:
     def is_announced(self) -> bool:
         return not self._shared.creating
 
-    def report_state(self) -> None:
+    def report_state(self, blocked: bool | None = None) -> None:
         """Log the state, if it has changed."""
-        self.journal.add_all(turns.report(self.journal.state, bool(self.turn)))
+        self.journal.add_all(turns.report(self.journal.state, bool(self.turn), blocked=blocked))
 
     async def read[T](self, query: Callable[[Connection, int], T]) -> T:
         return await self._shared.store.reading(lambda conn: query(conn, self._shared.key))
@@ -76,10 +84,15 @@ class BackendServices:
         journal.add_all(turns.background_end(journal.state, journal.statuses, running))
 
     def start_turn(self, work: Reply) -> None:
-        self._queue(work)
+        self._enqueue(work)
 
-    async def prompt_held(self) -> None:
-        await self._shared.changed.until(lambda: self.journal.state.held)
+    def steer(self, prompt: facts.Held, actor: str | None) -> None:
+        self.journal.add_all(queue.steering(prompt, actor))
+        if key := prompt.get("key"):
+            self.recent_keys[key] = prompt["promptId"]
+
+    async def until(self, check: Callable[[], object]) -> None:
+        await self._shared.changed.until(check)
 
     def in_use(self) -> AbstractContextManager[object]:
         return self._shared.in_use()

@@ -4,12 +4,13 @@ A handler adds events and leaves waiting for their commit to its caller, so that
 inbox goes into the same commit.
 """
 
+from functools import partial
 from typing import Any
 
 from acp_host.codec import Json
-from acp_host.conversation import commands, queue
+from acp_host.conversation import commands, queue, rewinds
 from acp_host.conversation.config import check_value, config_update, with_values
-from acp_host.conversation.events import Fact, member
+from acp_host.conversation.events import Fact
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.containment import contained
 from acp_host.host.api.relay_session import RelaySession, relayed
@@ -18,11 +19,10 @@ from acp_host.host.session.runner import Runner
 from acp_host.host.session.shared import Subscriber
 from acp_host.protocol import errors
 from acp_host.protocol.errors import RpcError
-from acp_host.protocol.requests import STEER
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import coordination, sessions
 from acp_host.store.errors import StoreError, UnknownSessionError
-from acp_host.store.journal import new_id
+from acp_host.store.queries import rewinding
 
 
 def call_interrupted() -> RpcError:
@@ -36,9 +36,12 @@ async def run(
     journal = runner.journal
     match command:
         case commands.Prompt():
-            return {"promptId": await _prompt(runner, command, actor)}
+            return await _prompt(runner, command, actor)
         case commands.Withdraw(prompt_ids):
-            journal.add_all(queue.drops(runner.state, prompt_ids, "withdrawn", actor))
+            too_late = runner.turn.offered if runner.turn else ()
+            in_time = (each for each in prompt_ids if each not in too_late)
+            journal.add_all(dropped := queue.drops(runner.state, in_time, "withdrawn", actor))
+            return {"withdrawn": bool(dropped)}
         case commands.Cancel(extra):
             runner.cancel(actor)
             # Even with no turn: the agent may be at work that nothing has told the host of.
@@ -57,8 +60,8 @@ async def run(
         case commands.Retitle(title):
             journal.add({"sessionUpdate": "session_info_update", "title": title}, actor)
             return {"title": title}
-        case commands.Steer():
-            return {"result": await _steer(runner, command, actor)}
+        case commands.Rewind(prompt_id):
+            return await _rewind(runner, prompt_id, actor)
         case commands.Forward():
             return {"result": await _forward(runner, command, actor, origin)}
         case commands.Close():
@@ -104,17 +107,42 @@ async def _run_and_reply(runner: Runner, command_id: int, posted: Json) -> None:
     runner.shared.wake()
 
 
-async def _prompt(runner: Runner, command: commands.Prompt, actor: str) -> str:
-    """Returns the prompt's ID, or that of the earlier one which it repeats."""
+async def _prompt(runner: Runner, command: commands.Prompt, actor: str) -> Json:
+    """Returns its `promptId`, or that of the one which it repeats, and whether it `steers`."""
+    prompt_id = None
     if key := command.prompt.get("key"):
         stored = await runner.services.read(lambda c, s: sessions.prompt_with_key(c, s, key))
         await runner.ready()
-        if first := stored or runner.recent_keys.get(key) or queue.held_with_key(runner.state, key):
-            return first
-    if why := queue.refusal(runner.state, command.prompt):
-        raise RpcError(errors.OVERLOADED, why)
-    runner.enqueue(command, actor)
-    return command.prompt["promptId"]
+        prompt_id = (
+            stored or runner.services.recent_keys.get(key) or queue.held_with_key(runner.state, key)
+        )
+    if not prompt_id:
+        if command.needs_turn and not runner.is_working:
+            return {"promptId": None}
+        if why := queue.refusal(runner.state, command.prompt):
+            raise RpcError(errors.OVERLOADED, why)
+        runner.enqueue(command, actor)
+        prompt_id = command.prompt["promptId"]
+    held = runner.state.held.get(prompt_id)
+    is_retry = prompt_id != command.prompt["promptId"]
+    return {"promptId": prompt_id, "steers": held["steer"] if held else is_retry}
+
+
+async def _rewind(runner: Runner, prompt_id: str, actor: str) -> Json:
+    """Returns the `reason` why it cannot be done, or the dropped `prompt` and changed `files`."""
+    while not (reason := rewinds.refusal(runner.state)):
+        state = runner.state.copy()
+        await runner.journal.flush()
+        with errors.as_invalid_params():
+            plan = await runner.services.read(
+                partial(rewinding.plan, state=state, prompt_id=prompt_id, actor=actor)
+            )
+        await runner.ready()
+        now = runner.state
+        if (now.turns, now.rewinds, now.busy) == (state.turns, state.rewinds, False):
+            runner.journal.add_all(plan.drafts)
+            return {"prompt": plan.prompt, "files": plan.files}
+    return {"reason": reason}
 
 
 async def _configure(
@@ -165,27 +193,3 @@ async def _forward(
     if not command.notification:
         session.record("client", method, result=result)
     return result
-
-
-async def _steer(runner: Runner, command: commands.Steer, actor: str) -> Any:
-    """With no turn to take them, the words are a prompt, so that the host knows of every turn."""
-    params, prompt = command.params, command.prompt
-    result = {"outcome": "promptRequired", "reason": "noRunningTurn"}
-    if runner.turn and (session := runner.lifetime.session):
-        said = {"sessionUpdate": "user_message", "content": prompt["prompt"]}
-        runner.journal.add(said | {"messageId": prompt["promptId"]}, actor)
-        await runner.journal.flush()
-        meta = (params.get("_meta") or {}) | {"steering": {"idleBehavior": "promptRequired"}}
-        try:
-            result = await runner.backend.call(session, STEER, params | {"_meta": meta})
-        except RpcError as error:
-            await session.tell(f"The agent did not take that message: {error.message}")
-            raise
-        if member(result, "outcome") != "promptRequired":
-            return result
-        await session.tell("The turn was over before the agent could take that message.")
-        prompt = {**prompt, "promptId": new_id("msg")}
-    if member(params, "_meta", "steering", "idleBehavior") == "promptRequired":
-        return result
-    await _prompt(runner, commands.Prompt(prompt), actor)
-    return {"outcome": "startedNewTurn"}

@@ -4,15 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic, time
 from typing import Any, Final, cast
-
-from cachetools import FIFOCache
 
 from acp_host.codec import Json
 from acp_host.conversation import asks, queue, turns
 from acp_host.conversation.commands import Prompt
-from acp_host.conversation.events import Event
+from acp_host.conversation.events import host_notice
 from acp_host.conversation.facts import Held
 from acp_host.conversation.fold import Key
 from acp_host.conversation.phases import Phase, Step
@@ -32,11 +31,10 @@ from acp_host.protocol.errors import RpcError
 from acp_host.store import history
 from acp_host.store.errors import StoreError, UnknownSessionError
 from acp_host.store.journal import Journal
-from acp_host.store.log import LogReader
+from acp_host.store.log import event_at
 from acp_host.tasks import Signal, Tasks, logger
 
 _STOP_DEADLINE: Final = 2.0  # for a turn to end, when the host is stopping
-_RECENT_KEYS: Final = 256
 
 
 class Runner:
@@ -60,8 +58,6 @@ class Runner:
         self.services = BackendServices(shared, inbox, journal, self._changed, self._start_turn)
         self.questions = self.services.questions
         self.lifetime = BackendLifetime(node.backend, node.tasks)
-        # The prompts that are inserted, but maybe not yet committed, by idempotency key.
-        self.recent_keys: FIFOCache[str, str] = FIFOCache(_RECENT_KEYS)
         self.commands_taken: set[int] = set()  # from the inbox
         self._node = node
         self._hand_over = hand_over
@@ -93,7 +89,17 @@ class Runner:
 
     # The queue.
 
+    @property
+    def is_working(self) -> bool:
+        """Whether a turn is running that a steer could be for."""
+        return bool(self.turn and not self._ending)
+
     def enqueue(self, command: Prompt, actor: str) -> None:
+        turn = self.turn if self.is_working else None
+        if command.prompt.get("steer") and not (turn and turn.steerable is not False):
+            command = replace(command, prompt={**command.prompt, "steer": False})
+            if turn and not command.overtaken:
+                self.journal.add(host_notice(queue.CANNOT_STEER))
         if held := queue.holding(self.state, self.phase, command, actor, self._node.id):
             self.journal.add_all(held)
             self._advance()
@@ -109,16 +115,13 @@ class Runner:
             self._begin(Turn(self.services, [], None, {}), self._unprompted.popleft())
         elif self.phase is Phase.IDLE and self.state.held:
             self._step(Step.FETCH)
-            self.spawn(self._take(next(iter(self.state.held.values()))["seq"]))
+            self.spawn(self._take(queue.in_order(self.state)[0][1]["seq"]))
 
     async def _take(self, seq: int) -> None:
         """Act on the prompt that is held at this place in the log."""
         node, imported = self._node, seq <= self.journal.tip.imported
         await self.journal.flush()
-        (held,) = await self.store.reading(
-            lambda c: LogReader(self.shared.key, seq - 1).page(c, seq)
-        )
-        assert isinstance(held, Event)
+        held = await self.services.read(lambda conn, key: event_at(conn, key, seq))
         prompt = cast(Held, held.update)
         awaited = not imported and await node.cluster.is_running(prompt["host"])
         self._step(Step.FETCHED)
@@ -140,7 +143,7 @@ class Runner:
         extra = {"_meta": prompt["meta"]} if prompt.get("meta") else {}
         turn = Turn(self.services, prompt["prompt"], actor, extra | (prompt.get("extra") or {}))
         if key := prompt.get("key"):
-            self.recent_keys[key] = prompt["promptId"]
+            self.services.recent_keys[key] = prompt["promptId"]
         is_relayed = turn.extra and self.backend.relays
         more = [relayed("agent", "session/prompt", params=turn.extra)] if is_relayed else []
         self.journal.add_all(turns.insertion(self.state, prompt, actor, *more))
@@ -190,6 +193,8 @@ class Runner:
                 return self._ending
             origin = self.shared.origins.get(turn.message_id)
             turn.session = await self.backend_session(origin, "prompt" if turn.blocks else "other")
+            # This runs when the reply first waits, by when it has said if it can be steered.
+            asyncio.get_running_loop().call_soon(turn.settle_steering)
             with contained():
                 reason = await awaitable(reply(turn)) or "end_turn"
             known = reason in endings.STOP_REASONS or str(reason).startswith("_")
@@ -231,9 +236,8 @@ class Runner:
         backend, lifetime = self.backend, self.lifetime
         async with self._opening:
             origin, session = origin or self.shared.latest, lifetime.session
-            if lifetime.has_failed or (
-                session and purpose == "prompt" and session.outdated(origin)
-            ):
+            is_outdated = session and purpose == "prompt" and session.outdated(origin)
+            if lifetime.has_failed or is_outdated or (session and session.was_rewound):
                 await self._free_backend()
             if not self._knows_statuses:  # a backend may update a call from before this process
                 statuses = self.journal.statuses
@@ -262,7 +266,10 @@ class Runner:
             self._step(Step.PREPARED)
             self._advance()
 
-        if self.phase is Phase.IDLE and self.lifetime.is_closed and not self.state.busy:
+        is_due = self.lifetime.is_closed or (
+            (session := self.lifetime.session) and session.was_rewound
+        )
+        if self.phase is Phase.IDLE and is_due and not self.state.busy:
             self._step(Step.PREPARE)
             self.spawn(open_it())
 

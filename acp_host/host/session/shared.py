@@ -160,7 +160,7 @@ class SharedSession:
             return
         for entry in entries:
             self.state.apply(entry)
-            if entry.kind == Fact.DROPPED or (
+            if entry.kind in (Fact.DROPPED, Fact.STEERED) or (
                 entry.kind == "state_update" and not self.state.in_turn
             ):
                 self.origins.pop(entry.message_id or "", None)

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, select
 from acp_host.codec import Json, dumps
 from acp_host.conversation import facts
 from acp_host.conversation.events import Event
+from acp_host.conversation.rewinds import is_rewound
 from acp_host.conversation.state import State, idle
 from acp_host.store import history
 from acp_host.store.append import Tip
@@ -69,7 +70,7 @@ def _end_of_copy(conn: Connection, source: Tip, cursor_id: str | None) -> int:
     first_left_out = state.turns if state.in_turn else None
     if cursor_id is not None:
         cursor = history.find(conn, source.key, ("", "cursor", cursor_id.replace("\0", "")))
-        if cursor is None or cursor.turn is None:
+        if cursor is None or cursor.turn is None or is_rewound(cursor, state.rewinds):
             raise ValueError(f"The session has no cursor {cursor_id[:100]!r}")
         anchor = cursor.update.get("anchor")
         after = isinstance(anchor, dict) and anchor.get("position") == "after"

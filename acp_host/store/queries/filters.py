@@ -9,7 +9,7 @@ from typing import Any, Final
 from sqlalchemy import Connection, Text, and_, case, exists, func, or_, select, true, union
 
 from acp_host.codec import dumps_text, storable, well_formed
-from acp_host.conversation import asks
+from acp_host.conversation import asks, audit
 from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, Entry
 from acp_host.conversation.fold import Entity, key_of
 from acp_host.store.activity import Standing, abandoned_keys
@@ -216,7 +216,10 @@ def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
             start, begun = None, False
         else:
             if isinstance(item, Entity):
-                actor, item_id = None, item.id
+                actor, item_id = (
+                    item.audit.get("by") if item.audit.get("permission") != audit.MODE else None,
+                    item.id,
+                )
             elif isinstance(item, Ask):
                 call = asks.call_asked_about(item.params)
                 actor, item_id = item.decided_by, call[2] if call else None

@@ -1,13 +1,17 @@
 """Finding a session from as much of its ID as someone cared to type."""
 
+from collections.abc import Collection
 from typing import Any, Final
 
 from sqlalchemy import ColumnElement, Connection, Row, and_, func, select
 
-from acp_host.codec import storable, well_formed
+from acp_host.codec import Json, storable, well_formed
+from acp_host.conversation.config import options_after
+from acp_host.conversation.events import MAX_SEQ
 from acp_host.store.errors import StoreError, UnknownSessionError
-from acp_host.store.sessions import id_begins_with, id_spellings
-from acp_host.store.tables import purges, sessions
+from acp_host.store.log import event_at
+from acp_host.store.sessions import id_begins_with, id_spellings, load_tip
+from acp_host.store.tables import events, in_session, purges, sessions
 
 _SHOWN: Final = 5
 
@@ -46,3 +50,18 @@ def purge_of(conn: Connection, session_id: str) -> Row[Any] | None:
 
 def _matching(conn: Connection, condition: ColumnElement[bool]) -> list[str]:
     return list(conn.scalars(select(sessions.c.session_id).where(condition).limit(_SHOWN + 1)))
+
+
+def first_options(conn: Connection, backends: Collection[str], owner: str | None) -> list[Json]:
+    """The options that one of these backends began its latest new session with."""
+    made_here = sessions.c.forked_from.is_(None), ~sessions.c.adopted, sessions.c.owner == owner
+    latest = select(*sessions.c["key", "session_id"]).where(
+        sessions.c.backend.in_(backends), *made_here
+    )
+    for key, session_id in conn.execute(latest.order_by(sessions.c.key.desc()).limit(10)).all():
+        of_options = in_session(events.c.key, key), events.c.kind == "config_option_update"
+        first = conn.scalar(select(events.c.key).where(*of_options).order_by(events.c.key).limit(1))
+        # One that was handed over began with another backend's.
+        if first and "configs" not in load_tip(conn, session_id).state.settings:
+            return options_after([], event_at(conn, key, first & MAX_SEQ).update)
+    return []

@@ -14,7 +14,7 @@ from acp_host.conversation.events import MAX_SEQ, UNKNOWN_TIME, known_time
 from acp_host.store import history
 from acp_host.store.database import Database
 from acp_host.store.queries.search_words import Query, Span
-from acp_host.store.tables import IS_OPEN, entities, position, sessions, unindexed
+from acp_host.store.tables import IS_OPEN, entities, position, sessions, turns, unindexed
 from acp_host.store.terms import SEARCHED_TYPES, searchable
 
 Condition = ColumnElement[bool]
@@ -43,6 +43,7 @@ class Hit:
     owner: str | None
     deleted: bool
     inherited: bool  # a fork has copied it
+    rewound: bool
     turn: int | None
     child: str  # the subagent session that it belongs to, or ""
     type: str  # one of SEARCHED_TYPES
@@ -196,6 +197,7 @@ def _hit(conn: Connection, query: Query, row: Row[Any]) -> Hit | None:
         session.owner,
         session.deleted_at is not None,
         entity.seq <= session.inherited,
+        bool(conn.scalar(select(turns.c.rewound).filter_by(session=row.session, turn=entity.turn))),
         entity.turn,
         *entity.key,
         entity.seq,

@@ -17,14 +17,13 @@ from acp_host.conversation.events import (
     UNKNOWN_TIME,
     Event,
     Fact,
-    expand,
     objects,
     typed,
 )
 from acp_host.conversation.fold import Entity, fold
 from acp_host.conversation.parts import as_text
 from acp_host.store import history
-from acp_host.store.log import LogReader
+from acp_host.store.log import event_at
 from acp_host.store.tables import events, position, sessions, turns
 from acp_host.store.terms import ONLY_SEARCHED
 
@@ -41,6 +40,8 @@ _ACTS: Final = {
     Fact.RESTORED: "Restored",
     Fact.REDACTED: "Redacted",
     Fact.DROPPED: "Prompt dropped",
+    Fact.STEERED: "Steered",
+    Fact.REWOUND: "Rewound",
     Fact.ADOPTED: "Adopted from the agent's own history",
     Fact.MOVED: "Moved",
 }
@@ -84,6 +85,7 @@ class TurnInfo:
     cache_write_tokens: int | None = None
     model: str | None = None
     models: str | None = None
+    rewound: int | None = None  # the event that dropped it
 
     @property
     def adopted(self) -> bool:
@@ -230,6 +232,8 @@ def turn_infos(conn: Connection, session: int, seq: int, first: int = 1) -> Iter
             info = TurnInfo(*row)
             if info.first_seq > seq:
                 return
+            if info.rewound and info.rewound > seq:
+                info = replace(info, rewound=None)
             ended_later = info.last_seq is not None and info.last_seq > seq
             yield TurnInfo(*row[:6]) if ended_later else info
         first = rows[-1].turn + 1
@@ -292,6 +296,8 @@ def _label(conn: Connection, session: int, event: Event) -> str:
         return f"All of the above was copied from {source}" if source else ""
     if event.kind == _OPTIONS:
         return ", ".join(_changed_options(conn, session, event))
+    if event.kind == Fact.REWOUND:
+        return f"Rewound to before turn {turn_at(conn, session, max(min(fact['seq'], MAX_SEQ), 0))}"
     detail = fact.get("reason") or fact.get("agent") or fact.get("cwd")
     return _ACTS[event.kind] + (f" ({detail})" if detail else "")
 
@@ -300,7 +306,7 @@ def _changed_options(conn: Connection, session: int, event: Event) -> Iterator[s
     earlier = events.c.key.between(position(session, 0), position(session, event.seq - 1))
     latest = select(events.c.key).where(earlier, events.c.kind == _OPTIONS)
     key = conn.scalar(latest.order_by(events.c.key.desc()).limit(1))
-    before = options_after([], _event_at(conn, key).update) if key else []
+    before = options_after([], event_at(conn, session, key & MAX_SEQ).update) if key else []
     values = {option["configId"]: option.get("currentValue") for option in before}
     for option in options_after([], event.update):
         if (value := option.get("currentValue")) != values.get(option["configId"], value):
@@ -311,13 +317,11 @@ def _held_prompt(conn: Connection, session: int, dropped: Event) -> list[Json] |
     earlier = events.c.key.between(position(session, 0), position(session, dropped.seq))
     same_prompt = events.c.message_id == dropped.message_id, events.c.kind == Fact.HELD
     key = conn.scalar(select(events.c.key).where(earlier, *same_prompt))
-    return None if key is None else objects(_event_at(conn, key).update.get("prompt"))
-
-
-def _event_at(conn: Connection, key: int) -> Event:
-    seq = key & MAX_SEQ
-    (event,) = expand(LogReader(key >> 32, seq - 1).page(conn, seq))
-    return event
+    return (
+        None
+        if key is None
+        else objects(event_at(conn, session, key & MAX_SEQ).update.get("prompt"))
+    )
 
 
 def _of_kind(
@@ -329,6 +333,6 @@ def _of_kind(
         keys = conn.scalars(_OF_KIND, {**span, "kinds": kinds, "page": page}).all()
         for key in keys:
             after = key & MAX_SEQ
-            yield _event_at(conn, key)
+            yield event_at(conn, session, key & MAX_SEQ)
         if len(keys) < page:
             return

@@ -13,7 +13,10 @@ async function logInFromLink() {
   history.replaceState(null, "", location.pathname + location.search + location.hash.replace(found[0], ""));
   const body = new URLSearchParams(`token=${found[1].replaceAll("+", "%2B")}`);
   const response = await fetch(new URL("login", root), { method: "POST", body });
-  if (response.ok) return location.reload();
+  if (response.ok) {
+    history.scrollRestoration = "manual"; // or the page would open where the login form was
+    return location.reload();
+  }
   const answer = new DOMParser().parseFromString(await response.text(), "text/html");
   answer.querySelector("[name=next]")?.setAttribute("value", `./${location.href.slice(new URL(".", root).href.length).split("#")[0]}`);
   byId("main").replaceWith(answer.getElementById("main") ?? response.statusText);
@@ -189,6 +192,8 @@ addEventListener("hashchange", logInFromLink);
 addEventListener("pagehide", (event) => event.persisted && document.body.replaceChildren());
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 if (user) document.addEventListener("visibilitychange", () => document.hidden || isSameUser());
+
+addEventListener("click", () => (history.scrollRestoration = "auto"));
 
 logInFromLink();
 showLocalTimes(document);

@@ -33,6 +33,7 @@ SETTINGS = {
     "results": {},  # for other methods, by name
     "refuses": [],  # methods
     "before": {},  # the steps that it takes before it answers a method
+    "rewinds": False,  # whether it offers cursors to rewind to, if the client can
     "gates": {},  # at which methods wait
 } | json.loads((FOLDER / "puppet.json").read_text())
 V2 = SETTINGS["version"] == 2
@@ -238,6 +239,11 @@ def restore(id, session, replays):
         for text in said
         for role, lead in (("user", ""), ("agent", "heard: "))
     ]
+    for number in range(len(said)) if SETTINGS["rewinds"] else ():
+        replay[2 * number]["params"]["update"]["messageId"] = f"prompt{number}"
+        anchor = {"type": "user_message", "messageId": f"prompt{number}", "position": "before"}
+        cursor = {"cursorId": str(number), "anchor": anchor, "capabilities": {"rewind": {}}}
+        replay.append(update_frame(session, "cursor_update", **cursor))
     response = {"id": id, "result": begin(session)}
     write(*([response, *replay] if how == "late" else [*replay, response]))
 
@@ -305,6 +311,10 @@ def handle(id, method, params):
             return {"sessionId": fork, **begin(fork)}
         case "session/prompt":
             prompt(id, session, params["prompt"])
+        case "session/rewind":
+            said = (FOLDER / session).read_text().splitlines(keepends=True)
+            (FOLDER / session).write_text("".join(said[: int(params["cursorId"])]))
+            return {}
         case "session/set_mode":
             sessions[session]["mode"] = params["modeId"]
             return {}
