@@ -87,7 +87,7 @@ def test_the_manuals_queries_answer_their_questions(db, spawn):
         assert {row[1] for row in rows} == {session}  # and none from its fork
         return [row[2:] for row in rows]
 
-    assert of_session(commands) == [["pytest -x", "failed"]]
+    assert of_session(commands) == [["pytest -x", "failed", "mode"]]
     assert of_session(approvals) == [["modify", "allow_once", me]]
     assert of_session(denied) == [["Push?", me]]
     assert [(*row[:2], float(row[2])) for row in costs] == [(client.cwd, "USD", 0.75)]

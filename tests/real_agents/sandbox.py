@@ -100,11 +100,10 @@ analytics.enabled = false
 model_providers.local = {{ name = "local", base_url = "{url}/v1", env_key = "LOCAL_KEY" }}
 """)
     opencode = {
-        "model": "anthropic/claude-sonnet-4-5",
+        "model": "anthropic/claude-sonnet-5-5",
         "provider": {
             "anthropic": {
                 "options": {"baseURL": f"{url}/v1", "apiKey": "not-a-key"},
-                "models": {"claude-sonnet-4-5": {"cost": {"input": 3, "output": 15}}},
             }
         },
         "permission": {"*": "ask"},

@@ -102,7 +102,7 @@ def search(
 
     indexed = (key for part in parts for key in _newest_first(conn, part, kept))
     # The index lacks the latest chunks of an open entity, and a long text at first.
-    opened = select(entities.c.key).where(IS_OPEN).union(select(unindexed.c.key)).subquery()
+    opened = select(entities.c.key).where(IS_OPEN).union_all(select(unindexed.c.key)).subquery()
     still_open = sorted(conn.scalars(select(opened).where(*kept(opened.c.key))), reverse=True)
     rows = _rows(conn, merge(indexed, still_open, reverse=True))
     hits = (hit for row in rows if (hit := _hit(conn, query, row)))
