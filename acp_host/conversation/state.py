@@ -233,7 +233,7 @@ class State:
                 self.held = self.held | {fact["promptId"]: prompt}
             case Fact.REWOUND:
                 self.rewinds = [*self.rewinds, [max(min(fact["seq"], event.seq), 0), event.seq]]
-                self.updated_at, self.interrupted = event.at, False
+                self.updated_at, self.interrupted, self.status = event.at, False, idle()
             case Fact.INSERTED | Fact.STEERED | Fact.DROPPED:
                 self.held = _without(self.held, fact["promptId"])
             case Fact.ASKED:

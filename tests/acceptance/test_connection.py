@@ -76,7 +76,11 @@ def test_each_version_advertises_the_session_methods(spawn, sqlite_db):
         assert offered["sessionCapabilities"][name] == {}
 
     offered = client.initialize(2).agent["capabilities"]["session"]
-    assert offered["prompt"] == {"image": {}, "embeddedContext": {}}
+    assert offered["prompt"] == {
+        "image": {},
+        "embeddedContext": {},
+        "delivery": {"steer": {}, "queue": {}},
+    }
     for name in ("delete", "title", "additionalDirectories"):
         assert offered[name] == {}
 

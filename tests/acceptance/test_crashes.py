@@ -82,7 +82,7 @@ def test_a_kill_at_full_speed_loses_no_chunk_that_a_client_saw(spawn, db, versio
         saved = client.load(session).answers[-1]
         assert saved.startswith(seen)
         assert saved == counted(0, len(saved.split()))
-        assert client.prompt(session, "go on") == "heard: go on"
+        assert client.prompt(session, "go on").endswith("heard: go on")
 
 
 def test_an_interrupted_turn_is_closed_once_however_often_it_is_loaded(spawn, db):

@@ -182,3 +182,17 @@ def test_a_v1_cursor_is_anchored_to_something_that_the_client_has(sqlite_db, spa
         cursor["anchor"]
     ] * 2
     assert not client.view(session).notices
+
+
+def test_a_further_rewind_repeats_the_files_and_takes_back_the_state(sqlite_db, spawn):
+    client = spawn(sqlite_db)
+    session = client.new_session()
+    edit = emit("tool_call", toolCallId="e", title="Edit", content=logs.diff("/a.py", "a", "b"))
+    for used, more in ((1, []), (2, []), (3, [edit])):
+        client.prompt(session, emit("usage_update", used=used, size=9), *more)
+    client.prompt(session, ("fail", "boom"), expect="error")
+    client.rewind(session, back=2)
+    client.rewind(session)
+    view = client.load(session)
+    assert ["/a.py" in told for told in view.notices] == [True]
+    assert view.usage["used"] == 1 and "error" not in view.latest["state_update"]

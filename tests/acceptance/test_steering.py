@@ -164,3 +164,13 @@ async def test_a_steer_is_on_disk_before_the_backend_has_it(sqlite_db):
         )
         answer = await client.prompt("left", steer=True)
         assert (answer.text, answer.error) == ("left", None)
+
+
+def test_closing_withdraws_a_steer_that_waits(sqlite_db, spawn):
+    stays, leaves = spawn(sqlite_db), spawn(sqlite_db)
+    leaves.load(session := stays.new_session())
+    stays.start_prompt(session, ("steerable",), ("say", "On"), ("hang",))
+    leaves.wait_text("On")
+    leaves.steer(session, "never")
+    leaves.request("session/close", {"sessionId": session})
+    assert sql(sqlite_db, "SELECT 1 FROM acp_events WHERE kind = '_host/prompt_dropped'")

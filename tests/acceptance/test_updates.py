@@ -161,7 +161,7 @@ def test_newer_kinds_reach_only_clients_that_asked_for_them(show, version, capab
         capabilities=capabilities,
     )
     asked = version == 2 or bool(capabilities)
-    assert ("notice" in live.latest) == ("cursor_update" in live.latest) == asked
+    assert ("notice" in live.latest) == ("cursor_update" in replay.latest) == asked
     assert "notice" not in replay.latest
     compaction = {"type": "compaction", "id": "c", "status": "completed"}
     for view in (live, replay):

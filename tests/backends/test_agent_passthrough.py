@@ -23,7 +23,7 @@ def test_capabilities_are_the_agents_own(puppet, agent_version, version):
         assert [name for name, has in offered["promptCapabilities"].items() if has] == ["audio"]
         assert offered["mcpCapabilities"] == {"http": True, "sse": False}
     else:
-        assert offered["session"]["prompt"] == {"audio": {}}
+        assert offered["session"]["prompt"] == {"audio": {}, "delivery": {"steer": {}, "queue": {}}}
         assert "systemPrompt" not in offered["session"]
     assert offered["_meta"]["puppet"] == 1
     assert client.agent["agentInfo" if version == 1 else "info"]["name"] == "puppet"

@@ -170,3 +170,17 @@ def test_the_client_that_accepted_a_url_is_told_when_it_is_complete(puppet):
     other.wait_for(lambda frame: frame.get("method") == done["method"])
     turn.end()
     assert not first.received(done["method"])
+
+
+def test_a_cancel_does_not_call_a_steer_dropped_that_the_agent_has(puppet, gate):
+    steering = gate()
+    puppet.set(
+        **STEERS, results={STEER: {"outcome": "injected"}}, gates={STEER: str(steering.path)}
+    )
+    client = puppet.host()
+    turn = client.start_prompt(session := client.new_session(), ("until_cancelled",))
+    client.steer(session, "now")
+    steering.wait_until_reached()
+    client.cancel(session)
+    assert turn.stop_reason() == "cancelled" and said(puppet) == [(1, "now")]
+    steering.open()

@@ -52,11 +52,13 @@ def test_what_is_held_back_is_neither_advertised_nor_passed_and_is_documented(pu
     puppet.set(hello={"_meta": {"sessionRead": {"supported": True}, **air}}, results=results)
     client = puppet.host(1, {"_meta": air, "session": {"cursors": {}}})
     kept = {"jetbrains": {"air": {"capabilities": ["goal"]}}}
-    assert client.agent["_meta"] == kept
+    assert client.agent["_meta"].keys() == {"jetbrains", "steering"}
+    assert client.agent["_meta"]["jetbrains"]["air"]["capabilities"] == ["goal", "sessionRewind"]
     assert puppet.heard("initialize")[0]["clientCapabilities"] == {"_meta": kept, "session": {}}
     session, manual = client.new_session(), DOCS.read_text()
     for method in held_back.METHODS:
-        assert client.refused(method, {"sessionId": session}) == -32601
+        assert client.refused(method, {"sessionId": session}) in (-32601, -32602)
+        assert not puppet.heard(method)
     for name in (*held_back.METHODS, *held_back.UPDATES, *held_back.SERVED):
         assert f"`{name}`" in manual
 

@@ -131,4 +131,4 @@ def test_three_nodes_through_a_kill_a_pause_and_a_restart(
     for client in clients:
         assert "".join(log).startswith("".join(client.view(session).answers))
     assert effects.read_text().split() == ["killed", "paused", "restarted"]
-    assert sql(url, "SELECT status FROM acp_tool_calls") == [("failed",)] * 3
+    assert sql(url, "SELECT status FROM acp_tool_calls") == [("interrupted",)] * 3

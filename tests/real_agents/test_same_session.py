@@ -13,7 +13,7 @@ from tests.support import logs
 from tests.support.databases import sql
 from tests.support.waiting import eventually
 
-SERVED = {"list", "resume", "close", "delete", "title", "fork", "archive", "status"}
+SERVED = {"options", "list", "resume", "close", "delete", "title", "fork", "archive", "status"}
 
 
 def paths(value, path=()):

@@ -61,6 +61,8 @@ def every_call(client, session):
         "methodId": "any",
         "toolCallId": "any",
         "terminalId": "any",
+        "cursorId": "any",
+        "promptId": "any",
         "replayFrom": {"type": "start"},
     }
     table = methods._V1 if client.version == 1 else methods._V2
@@ -106,7 +108,14 @@ def test_an_auditor_reads_everything_and_changes_nothing(serve, db, version, ove
         if "result" in auditor.start(method, params).response():
             allowed.add(method.removeprefix("session/"))
         answer_blindly(auditor)
-    assert allowed - {"load"} == {"list", "resume", "status", "close"}
+    assert allowed - {"load"} == {
+        "list",
+        "resume",
+        "status",
+        "close",
+        "options",
+        "_acp_host/prompts",
+    }
     assert [row["title"] for row in auditor.list_sessions()] == [SECRET]
     assert auditor.received("session/request_permission") == []
     assert sql(db, "SELECT * FROM acp_sessions") == before

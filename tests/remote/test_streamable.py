@@ -92,13 +92,14 @@ def test_a_session_stream_that_opens_late_misses_nothing(link, tmp_path):
         eventually(link.is_gone)
 
 
-def test_dropping_the_main_stream_ends_the_connection_but_an_unused_one_does_not(link):
+def test_dropping_the_main_stream_ends_the_connection_but_an_unused_one_does_not(link, server):
+    session = server.join().new_session()
     with link.stream() as main:
-        with link.stream("never-opened") as unused:
+        with link.stream(session) as unused:
             assert unused.status_code == 200
 
         def reopens():
-            with link.stream("never-opened") as again:
+            with link.stream(session) as again:
                 return again.status_code == 200
 
         eventually(reopens)

@@ -104,7 +104,12 @@ class HttpWire:
                 self._opened.add(session)
                 headers = {"Accept": "text/event-stream", **self._naming(session)}
                 request = self.http.build_request("GET", self.url, headers=headers)
-                response = self.http.send(request, stream=True).raise_for_status()
+                response = self.http.send(request, stream=True)
+                if session and response.status_code == 404:  # the refusal comes on the main stream
+                    self._opened.remove(session)
+                    response.close()
+                    return
+                response.raise_for_status()
                 threading.Thread(target=self._read, args=[response, session], daemon=True).start()
 
     def _read(self, response, session):

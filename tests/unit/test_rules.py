@@ -123,7 +123,9 @@ def test_only_the_first_prompt_gives_a_title():
 def test_a_state_is_reported_only_when_it_changes():
     state = insert(State(), "a")
     assert turns.report(state, True) == []
-    assert turns.report(add(state, asked("q")), True) == [Draft(report("requires_action"))]
+    assert turns.report(add(state, asked("q")), True, blocked=True) == [
+        Draft(report("requires_action"))
+    ]
     add(state, *turns.report(state, True, background=IN_BACKGROUND))
     ended = report("idle", stopReason="end_turn", background=IN_BACKGROUND)
     assert turns.report(state, False, {"stopReason": "end_turn"}) == [Draft(ended)]

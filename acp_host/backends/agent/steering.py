@@ -71,7 +71,7 @@ class Steering:
                     turn.decline_steers(f"The agent refused your message{why}, so it runs next.")
             if not by_method:
                 await self._work.responded(response)
-            turn.offered.discard(steer.message_id)
+            del turn.offered[steer.message_id]
             self._answered.set()
 
         if by_method:
@@ -80,5 +80,5 @@ class Steering:
             self._work.steering()
             params |= {"delivery": "steer"} if self._agent.has_delivery else {}
         relay.link.start_request(STEER if by_method else "session/prompt", params, answered)
-        turn.offered.add(steer.message_id)
+        turn.offered[steer.message_id] = steer
         self._answered.clear()

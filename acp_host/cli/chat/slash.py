@@ -8,6 +8,7 @@ from acp_host.cli.chat.session import ChatSession
 from acp_host.codec import Json
 from acp_host.conversation.config import choices
 from acp_host.conversation.events import text_of
+from acp_host.conversation.state import PREVIEW
 from acp_host.protocol import requests
 from acp_host.render.wording import visible
 
@@ -78,7 +79,9 @@ def _short(text: str) -> str:
 
 async def _withdraw(session: ChatSession, typed: str) -> None:
     numbered = {str(number): held for number, held in enumerate(session.queue, 1)}
+    typed_here = {prompt.text[:PREVIEW] for prompt in session.pending}
     own = [held for held in session.queue if held["own"]]
+    own.sort(key=lambda held: held["text"] in typed_here)  # before those of another window
     if (held := numbered.get(typed) if typed else next(reversed(own), None)) is None:
         raise ValueError("There is no such waiting prompt. /queue lists them.")
     if not (await session.request(requests.WITHDRAW, promptId=held["promptId"]))["withdrawn"]:
@@ -105,7 +108,9 @@ async def _rewind(session: ChatSession, typed: str) -> None:
         f"Rewound to before turn {turn}. The agent has forgotten it, and all after it."
     )
     blocks = result["_meta"][requests.DROPPED_META]["prompt"]
-    session.console.offer(visible("\n".join(filter(None, (text_of([block]) for block in blocks)))))
+    text = visible("\n".join(filter(None, (text_of([block]) for block in blocks))))
+    is_ours = text.partition(" ")[0].casefold() in _OWN
+    session.console.offer("/" * is_ours + text)
 
 
 def as_prompt(line: str) -> str:

@@ -144,7 +144,7 @@ class Turn(Output):
         self.result_extra: Json = {}
         # Set it before `reply` first waits for anything, or steers are queued. None until then.
         self.steerable: bool | None = None
-        self.offered: set[str] = set()  # for the host: the steers that a wrapped agent is weighing
+        self.offered: dict[str, Steer] = {}  # for the host: sent to an agent that has yet to answer
         self._blocks = blocks
         self._before = owner.journal.state.head
 

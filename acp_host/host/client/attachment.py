@@ -75,6 +75,12 @@ class Attachment:
         return self.peer.listening and not self._leaving and not self.peer.caller.read_only
 
     @property
+    def unfinished_prompts(self) -> list[str]:
+        """The IDs of its own, and of those that it has sent again."""
+        own = (prompt_id for prompt_id, origin in self.hosted.origins.items() if origin is self)
+        return [*own, *self.retries]
+
+    @property
     def _recipient(self) -> replay.Recipient:
         return replay.Recipient(
             self.hosted, self.dialect, self.peer.outbox, self.children, lambda: self.detached

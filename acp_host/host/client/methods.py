@@ -119,7 +119,7 @@ async def _close(connection: ClientState, call: Call) -> Json:
             if not connection.peer.caller.read_only:
                 if await attachment.leave() and attachment.deferred is None:
                     await attachment.submit(commands.Close())
-                elif waiting := [*attachment.prompts, *attachment.retries]:
+                elif waiting := attachment.unfinished_prompts:
                     await attachment.submit(commands.Withdraw(waiting))
         except Exception:
             for prompt in attachment.prompts.values():

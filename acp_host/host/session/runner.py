@@ -216,6 +216,9 @@ class Runner:
         """Stop the turn, and drop what waits."""
         if self.phase is Phase.PREPARING and self.state.held:  # the user has given up on it
             self.lifetime.abandon()
+        if self.turn:
+            for steer in self.turn.offered.values():  # too late to drop: the agent has the words
+                self.turn.take(steer)
         repeated = bool(self.turn and self._ending)
         self.journal.add_all(turns.cancellation(self.state, actor, repeated))
         self._interrupt({"stopReason": "cancelled"})

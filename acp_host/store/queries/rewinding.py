@@ -43,15 +43,24 @@ def plan(conn: Connection, session: int, state: State, prompt_id: str, actor: st
     drafts = _restorations(conn, session, state, first)
     prompt, files, commands = list[Json](), dict[str, None](), 0
     for entity in history.transcript(conn, session, state.head, first - 1):
-        if rewinds.is_rewound(entity, state.rewinds):
-            continue
+        is_kept = not rewinds.is_rewound(entity, state.rewinds)
         if entity.key == ("", "user_message", prompt_id):
             prompt = objects(entity.update.get("content"))
-        elif entity.type == "plan" and "plan" in entity.update:
+        elif is_kept and entity.type == "plan" and "plan" in entity.update:
             drafts.append(rewinds.restoration(entity, existed=False))
+        # Those of earlier rewinds too, as the message that named them is being dropped.
         files |= dict.fromkeys(rewinds.changed_files(entity))
         commands += rewinds.ran_command(entity)
     drafts.append(Draft(facts.rewound(cursorId=prompt_id, seq=first, turns=count or 0), actor))
+    if {"used", "size"} <= state.usage.keys():
+        last = select(turns.c.context_used).where(*remaining, turns.c.first_seq < first)
+        known = last.where(turns.c.context_used.is_not(None)).order_by(turns.c.turn.desc())
+        drafts.append(
+            Draft(
+                {"sessionUpdate": "usage_update", "used": conn.scalar(known.limit(1)) or 0}
+                | {"size": state.usage["size"]}
+            )
+        )
     return Plan(drafts + rewinds.aftermath([*files], commands), prompt, [*files])
 
 
