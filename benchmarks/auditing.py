@@ -51,6 +51,7 @@ def _times(rig, db, empty_db, turns):
     pages = {
         "viewer: the list": ("/", b"id=long"),
         "viewer: the long session": ("/session?id=long", b"Question"),
+        "viewer: usage": ("/usage", b"Total"),
         "viewer: a search": ("/?q=Question+3", b"Question"),
     }
     with rig.serve(db) as server:
@@ -61,6 +62,8 @@ def _times(rig, db, empty_db, turns):
         "`list`": (db, ["list"], b"long"),
         "`show`": (db, ["show", "long"], b"Question"),
         "`search`": (db, ["search", "Question 3"], b"Question"),
+        "`usage`": (db, ["usage", "--by", "project"], b"/project"),
+        "`events`": (db, ["events"], b"Question"),
         "`export --format html`": (db, ["export", "long", "--format", "html"], b"Question"),
         "`export --all`": (db, ["export", "--all", "-o", export], b""),
         "`import`": (empty_db, ["import", export], b""),
