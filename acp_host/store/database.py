@@ -45,7 +45,6 @@ class Database(ABC):
     _begin_read: str
     # How long a host must be seen without its lock before it counts as dead.
     death_grace: float
-    has_many_writers = False
 
     def __init__(self) -> None:
         self._write_lock = threading.Lock()
@@ -108,7 +107,7 @@ class Database(ABC):
                 raise
 
     def write_aside(self) -> AbstractContextManager[Connection]:
-        """Like `write`, but where `has_many_writers`, it keeps no other transaction waiting."""
+        """Like `write`, but on PostgreSQL it keeps no other transaction waiting."""
         return self.write()
 
     @contextmanager

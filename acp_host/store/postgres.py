@@ -112,7 +112,6 @@ class Postgres(Database):
     _begin_read = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
     # A live host loses its lock with its connection, and needs a moment to take it again.
     death_grace = 2.0
-    has_many_writers = True
 
     def __init__(self, address: str) -> None:
         super().__init__()

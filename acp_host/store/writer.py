@@ -60,8 +60,8 @@ class Writer:
                     return
                 await self._gather()
                 batches = self._take()
-                for batch in [*filter(self._goes_aside, batches)]:
-                    self._aside.spawn(self._write({batch: batches.pop(batch)}))
+                for batch in [*filter(_goes_aside, batches)]:
+                    self._aside.spawn(self._write_aside(batch, batches.pop(batch)))
                 if batches:
                     await self._write(batches)
         finally:
@@ -78,14 +78,15 @@ class Writer:
     def _ready(self) -> bool:
         return any(journal.tip.session_id not in self._taken for journal in self._waiting)
 
-    def _goes_aside(self, batch: Batch) -> bool:
-        """Whether it is committed on its own, so that other sessions need not wait for it."""
-        return batch.weight > _HEAVY and self._database.has_many_writers
+    async def _write_aside(self, batch: Batch, journal: Journal) -> None:
+        # Others have just waited while it was parsed. On SQLite they will wait for it again.
+        await asyncio.sleep(4 * _STREAM_INTERVAL)
+        await self._write({batch: journal})
 
     async def _write(self, batches: dict[Batch, Journal]) -> None:
         # The next batch gathers on the event loop while this one is written.
         names = [journal.tip.session_id for journal in batches.values()]
-        thread = self._aside_thread if self._goes_aside(next(iter(batches))) else self._thread
+        thread = self._aside_thread if _goes_aside(next(iter(batches))) else self._thread
         failures = await asyncio.wrap_future(thread.submit(self._commit, list(batches)))
         for name in names:
             del self._taken[name]
@@ -129,9 +130,7 @@ class Writer:
         heads = [batch.tip.state.head for batch in batches]
         database = self._database
         try:
-            with (
-                database.write_aside if self._goes_aside(batches[0]) else database.write
-            )() as conn:
+            with (database.write_aside if _goes_aside(batches[0]) else database.write)() as conn:
                 refused, position = append(database, conn, batches)
         except Exception as error:
             if len(batches) > 1 and not isinstance(error, UnavailableError):
@@ -168,3 +167,8 @@ class Writer:
 
 def _conflict(batch: Batch) -> ConflictError:
     return ConflictError(f"Another writer has session {batch.tip.session_id}")
+
+
+def _goes_aside(batch: Batch) -> bool:
+    """Whether it is committed on its own, so that other sessions need not wait for it."""
+    return batch.weight > _HEAVY
