@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from acp_host.host.api.peer import Peer
     from acp_host.host.api.turn import Session, Steer, Turn
     from acp_host.host.host import Host
+    from acp_host.host.policy.policy import Policy
+    from acp_host.host.policy.rules import PermissionRequest
     from acp_host.protocol.capabilities import Capabilities
     from acp_host.protocol.errors import RpcError
     from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
@@ -33,6 +35,8 @@ __all__ = [
     "Host",
     "Limits",
     "Peer",
+    "PermissionRequest",
+    "Policy",
     "RpcError",
     "Session",
     "Steer",
@@ -53,6 +57,8 @@ _HOMES = {
     "host.api.peer": ["Peer"],
     "host.api.turn": ["Session", "Steer", "Turn"],
     "host.host": ["Host"],
+    "host.policy.policy": ["Policy"],
+    "host.policy.rules": ["PermissionRequest"],
     "protocol.capabilities": ["Capabilities"],
     "protocol.errors": ["RpcError"],
     "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],

@@ -15,7 +15,7 @@ from starlette.requests import HTTPConnection
 
 from acp_host.host.api.caller import Caller
 from acp_host.host.host import Host
-from acp_host.locations import default_database
+from acp_host.locations import default_database, is_loopback
 from acp_host.store import tokens
 from acp_host.store.database import Location
 from acp_host.store.errors import StoreError
@@ -103,6 +103,14 @@ def checked_origin(text: str) -> str:
     return f"{url.scheme}://{url.netloc.removesuffix(_DEFAULT_PORTS.get(url.scheme, ''))}"
 
 
+def check_encrypted(request: HTTPConnection) -> None:
+    address = (request.scope.get("server") or [""])[0]
+    with suppress(ValueError):  # a unix socket, or a test's client
+        ipaddress.ip_address(address)
+        if request.scope["scheme"] not in ("https", "wss") and not is_loopback(address):
+            raise Refusal(403, "This server takes plain HTTP only on loopback. Use HTTPS")
+
+
 class Sites:
     """The names that this server answers to, and the web pages that may use it."""
 
@@ -173,7 +181,7 @@ class Guard:
     def admitted(self, visitor: Visitor) -> Iterator[None]:
         """Count a connection against the limits, and watch for its token to be revoked."""
         name, limits = visitor.caller.name, self.limits
-        if self.host.stopping:
+        if self.host.stopping or self.host.draining:
             raise Refusal(503, "The host is stopping")
         if self._by_name[name] >= limits.max_user_connections:
             raise Refusal(429, f"One user may have {limits.max_user_connections} connections")

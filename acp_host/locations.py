@@ -27,6 +27,19 @@ def state_directory() -> Path:
     return platformdirs.user_state_path("acp-host", appauthor=False)
 
 
+def about_database(kind: str, database: str, name: str = "") -> Path:
+    """Where this user keeps something that belongs with a database, but not in it."""
+    from hashlib import sha256
+
+    place = database if "://" in database else str(Path(database).resolve())
+    return state_directory() / kind / sha256(ascii((place, name)).encode()).hexdigest()[:32]
+
+
+def viewer_address(database: str) -> Path:
+    """Has the address of `acp-host view`, while that runs."""
+    return about_database("viewers", database)
+
+
 def write_privately(path: Path, data: bytes) -> None:
     """Replace a file in one step, with one that only this user can read."""
     from tempfile import NamedTemporaryFile
@@ -43,3 +56,13 @@ def is_postgres(location: str) -> bool:
 
     keywords = "host|hostaddr|port|dbname|user|password|service|sslmode"
     return bool(re.match(rf"postgres(ql)?(\+\w+)?://|\s*({keywords})\s*=", location, re.IGNORECASE))
+
+
+def is_loopback(name: str | None) -> bool:
+    """Whether a host's name or address can only mean this machine."""
+    from ipaddress import ip_address
+
+    try:
+        return name == "localhost" or ip_address(name or "").is_loopback
+    except ValueError:
+        return False

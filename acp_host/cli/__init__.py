@@ -14,6 +14,8 @@ from acp_host.store.errors import StoreError
 # Command -> the module of this package that defines it.
 _COMMANDS: Final = {
     "chat": "chat",
+    "run": "run",
+    **dict.fromkeys(("pending", "answer"), "answering"),
     "list": "listing",
     "show": "show",
     "search": "search",

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
@@ -13,12 +14,16 @@ import click
 from acp_host.cli.options import option
 from acp_host.cli.page import is_screen, standard_page
 from acp_host.cli.reading import make_filter, reading, reading_options, record
-from acp_host.cli.terminal import safe_line, write_json_array
+from acp_host.cli.remote import call_remote, is_remote, url_options
+from acp_host.cli.terminal import quiet_in_closed_pipe, safe_line, write_json_array
 from acp_host.cli.times import local_time
 from acp_host.conversation.state import ACTIVITIES
 
 if TYPE_CHECKING:
+    from acp_host.store.queries.filters import Filter
     from acp_host.store.sessions import SessionInfo
+
+type Sessions = Iterator[SessionInfo]
 
 _HEADINGS: Final = ("SESSION", "UPDATED", "TURNS", "AGENT", "DIRECTORY", "TITLE")
 _STYLES: Final = ("cyan", "dim", "", "dim", "dim", "")
@@ -31,12 +36,15 @@ _SHORTEST_TITLE: Final = 16
 
 @click.command("list")
 @reading_options
+@url_options
 @option("--archived", is_flag=True, help="Include archived sessions.")
 @option("--deleted", is_flag=True, help="Include deleted sessions.")
 @option("--state", type=click.Choice(ACTIVITIES, case_sensitive=False), help="Only these.")
 @option("--limit", type=click.IntRange(1, 2**31), metavar="N", help="At most this many sessions.")
 def list_sessions(
     db: str | None,
+    url: str | None,
+    encrypted_elsewhere: bool,
     as_json: bool,
     archived: bool,
     deleted: bool,
@@ -45,11 +53,12 @@ def list_sessions(
     **given: Any,
 ) -> None:
     """List sessions, most recently active first."""
-    from acp_host.store.queries.filters import find_sessions
-
     wanted = make_filter(**given)
-    with reading(db) as (database, conn):
-        found = find_sessions(database, conn, wanted, state=state, deleted=deleted)
+    with (
+        _remote(wanted, state, deleted)
+        if is_remote(url)
+        else _local(db, wanted, state, deleted) as found
+    ):
         # A session that was archived and then deleted is one of the deleted.
         shown = (info for info in found if archived or not info.archived_at or info.deleted_at)
         if as_json:
@@ -58,6 +67,35 @@ def list_sessions(
         elif not _print_table(map(_cells, islice(shown, limit))):
             narrowed = any(value is not None for value in (state, *given.values()))
             click.echo("No session matches." if narrowed else "No sessions to list.", err=True)
+
+
+@contextmanager
+def _local(db: str | None, wanted: Filter, state: str | None, deleted: bool) -> Iterator[Sessions]:
+    from acp_host.store.queries.filters import find_sessions
+
+    with reading(db) as (database, conn):
+        yield find_sessions(database, conn, wanted, state=state, deleted=deleted)
+
+
+@contextmanager
+def _remote(wanted: Filter, state: str | None, deleted: bool) -> Iterator[Sessions]:
+    from pydantic import TypeAdapter
+
+    from acp_host.store.sessions import SessionPage
+
+    def found() -> Sessions:
+        turns = wanted.turns and (wanted.turns.start, wanted.turns.stop)
+        asked = record(wanted) | {"turns": turns, "state": state, "deleted": deleted}
+        page, pages = SessionPage([], ""), TypeAdapter(SessionPage)
+        while (cursor := page.next_cursor) is not None:
+            page = pages.validate_python(
+                call_remote("sessions", asked | {"cursor": cursor or None})
+            )
+            yield from page.sessions
+
+    with quiet_in_closed_pipe():
+        first = list(islice(rest := found(), 1))  # so that an error comes before any output
+        yield chain(first, rest)
 
 
 def session_marks(info: SessionInfo) -> list[str]:

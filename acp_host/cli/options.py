@@ -15,6 +15,23 @@ def option[F: Callable[..., Any]](flag: str, *names: str, **settings: Any) -> Ca
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def __init__(self, least: float = 0) -> None:
+        super().__init__(least)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if (seconds := super().convert(value, param, ctx)) != seconds:
+            self.fail("give a number", param, ctx)
+        return min(seconds, 1e9)  # the most that every timer takes
+
+
+def encrypted_option[F: Callable[..., Any]](command: F) -> F:
+    what = "Use plain HTTP beyond loopback, as a TLS proxy or a VPN encrypts it."
+    return option("--encrypted-elsewhere", is_flag=True, help=what)(command)
+
+
 def db_option[F: Callable[..., Any]](command: F) -> F:
     what = "A SQLite file or a postgresql:// URL. `acp-host status` prints the default."
     return option("--db", metavar="PATH_OR_URL", help=what)(command)
@@ -38,17 +55,37 @@ def host_options[F: Callable[..., Any]](command: F) -> F:
         ),
         option(
             "--unattended",
-            type=click.FloatRange(0),
+            type=Seconds(),
             default=600,
-            metavar="SECONDS",
             show_default=True,
             help="How long work goes on with no client.",
         ),
         option(
-            "--lease",
-            type=click.FloatRange(1),
+            "--wait",
+            type=Seconds(),
+            default=86_400,
+            show_default=True,
+            help="How long a question waits for an answer with no client.",
+        ),
+        option("--policy", metavar="FILE", help="Rules that allow or deny permission requests."),
+        option(
+            "--notify",
+            metavar="COMMAND",
+            help="A shell command that gets JSON on its input when a question waits, "
+            "or a turn ends with no client.",
+        ),
+        option(
+            "--notify-after",
+            type=Seconds(),
             default=15,
-            metavar="SECONDS",
+            show_default=True,
+            help="How long a question waits before that.",
+        ),
+        option("--link", metavar="URL", help="The address of the web pages, for notifications."),
+        option(
+            "--lease",
+            type=Seconds(1),
+            default=15,
             show_default=True,
             help="How long a paused process keeps a running turn before this one takes over.",
         ),
@@ -69,6 +106,7 @@ def make_host(
     from acp_host.cli import recipes
     from acp_host.host.api.validation import DeclarationError
     from acp_host.host.host import Host
+    from acp_host.host.policy.file import PolicyError
     from acp_host.transports import stdio
 
     if backend and agent_command:
@@ -78,7 +116,7 @@ def make_host(
         with stdio.reserved():
             loaded = load_backend(backend or "echo", agent_command)
         host = Host(loaded, db, **settings)
-    except (SpecError, DeclarationError, stdio.ReservedError) as error:
+    except (SpecError, DeclarationError, PolicyError, stdio.ReservedError) as error:
         raise click.UsageError(str(error)) from None
     recipe = recipes.Recipe.here(backend, agent_command)
     host.on_named = lambda name: recipes.save(host.store.database.name, name, recipe)

@@ -6,12 +6,11 @@ a backend's name, and so can never say what to run.
 
 import os
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 from acp_host.codec import dumps, loads
-from acp_host.locations import state_directory, write_privately
+from acp_host.locations import about_database, write_privately
 
 
 class Recipe(NamedTuple):
@@ -39,6 +38,4 @@ def load(database: str, name: str) -> Recipe | None:
 
 
 def _path(database: str, name: str) -> Path:
-    place = database if "://" in database else os.path.realpath(database)
-    digest = sha256(ascii((place, name)).encode()).hexdigest()[:32]
-    return state_directory() / "backends" / f"{digest}.json"
+    return about_database("backends", database, name).with_suffix(".json")

@@ -1,12 +1,13 @@
 """`acp-host serve`."""
 
-import ipaddress
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from acp_host.cli.options import host_options, make_host, option
+from acp_host.cli.options import Seconds, encrypted_option, host_options, make_host, option
+from acp_host.locations import about_database, is_loopback, write_privately
 
 _FILE = click.Path(exists=True, dir_okay=False)
 
@@ -63,6 +64,14 @@ def _limit[F: Callable[..., Any]](flag: str, default: int, meaning: str) -> Call
 )
 @option("--tls-cert", type=_FILE, help="A PEM certificate chain. Turns on TLS.")
 @option("--tls-key", type=_FILE, help="Its private key, if that is in a file of its own.")
+@encrypted_option
+@option(
+    "--drain",
+    type=Seconds(1),
+    default=25,
+    show_default=True,
+    help="How soon it exits after SIGTERM. Until then, turns finish or are handed over.",
+)
 @_limit("--max-message-bytes", 16 * 1024 * 1024, "The largest message from a client.")
 @_limit("--max-connections", 2000, "How many clients may be connected.")
 @_limit("--max-user-connections", 200, "How many of them may be one user's.")
@@ -74,6 +83,8 @@ def serve(
     origins: list[str],
     tls_cert: str | None,
     tls_key: str | None,
+    encrypted_elsewhere: bool,
+    drain: float,
     no_viewer: bool,
     **settings: Any,
 ) -> None:
@@ -98,6 +109,7 @@ def serve(
             origins=origins,
             limits=limits,
             viewer=not no_viewer,
+            encrypted_elsewhere=encrypted_elsewhere,
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from None
@@ -111,17 +123,40 @@ def serve(
         raise click.ClickException(f"Cannot listen on {address}:{port}: {error}") from None
 
     bound, port = listener.getsockname()[:2]
+    if not (tls_cert or encrypted_elsewhere or is_loopback(bound)):
+        listener.close()
+        raise click.UsageError(
+            f"On {address}, tokens and sessions would travel in the clear. Give --tls-cert, or "
+            "--encrypted-elsewhere if a TLS proxy or a VPN protects them"
+        )
     name = f"[{address}]" if ":" in address else address
     url = host.info["url"] = f"{'https' if tls_cert else 'http'}://{name}:{port}/acp"
 
-    def ready(first_token: str | None) -> None:
-        if not tls_cert and not ipaddress.ip_address(bound).is_loopback:
-            click.echo("Without --tls-cert or a TLS proxy, tokens travel in the clear.", err=True)
-        if first_token:
-            click.echo(f"Made the admin's token. Keep it, as it is shown only once: {first_token}")
+    if not no_viewer:
+        site = url.replace(name, hosts[0]) if hosts and hosts[0] != "*" else url
+        host.notifier.link = host.notifier.link or site.removesuffix("acp")
+
+    def ready() -> None:
         click.echo(f"Clients may work in {', '.join(map(str, app.roots))}")
         if not no_viewer:
             click.echo(f"The viewer is at {url.removesuffix('acp')}")
         click.echo(f"Listening on {url}")
 
-    run(server.serve(app, config, listener, ready))
+    def keep(token: str) -> None:
+        _keep_token(host.store.database.name, token)
+
+    run(server.serve(app, config, listener, drain, keep, ready))
+
+
+def _keep_token(database: str, token: str) -> None:
+    """Output that is no terminal usually ends up in a log."""
+    if sys.stdout.isatty():
+        click.echo(f"Made the admin's token. Keep it, as it is shown only once: {token}")
+        return
+    file = about_database("tokens", database)
+    try:
+        write_privately(file, f"{token}\n".encode())
+    except OSError as error:
+        why = f"Cannot save the first token in {file.parent}: {error.strerror}"
+        raise click.ClickException(f"{why}. Make one with `acp-host token create`") from None
+    click.echo(f"Made the admin's token. It is in {file}")

@@ -10,7 +10,7 @@ from typing import Any, Final
 import click
 
 from acp_host.cli.options import host_options, make_host, option
-from acp_host.cli.remote import relay_to, remote_options
+from acp_host.cli.remote import REMOTE_OPTIONS, relay_to, remote_options
 
 _NAMES_CREDENTIALS: Final = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|CERT")
 
@@ -43,9 +43,9 @@ def stdio(in_process: bool, idle: float, log_file: str | None, **settings: Any) 
             os.execvp(agent[0], agent)
         except OSError as error:
             raise click.ClickException(f"Cannot run {agent[0]}: {error.strerror}") from None
-    url, remote_dir = settings.pop("url"), settings.pop("remote_dir")
-    if url:
-        relay_to(url, remote_dir)
+    remote = {name: settings.pop(name) for name in REMOTE_OPTIONS}
+    if remote["url"]:
+        relay_to(**remote)
     elif in_process or sys.platform == "win32":
         from acp_host.transports.stdio import take_stdio
 
@@ -70,11 +70,16 @@ def _relay(idle: float, log_file: str | None, settings: dict[str, Any]) -> None:
     paths += os.environ.get("PATH", "").split(os.pathsep)
     if settings["db"] and "://" not in (db := settings["db"].removeprefix("sqlite:///")):
         paths.append(os.path.expanduser(db))
+    if settings["policy"]:
+        paths.append(policy := os.path.expanduser(settings["policy"]))
+        files.append(policy)
     plan = launch.Plan(
         partial(make_host, **settings),
         idle,
         log.absolute(),
-        needs_directory=not is_built_in or not all(map(os.path.isabs, paths)),
+        needs_directory=not is_built_in
+        or bool(settings["notify"])
+        or not all(map(os.path.isabs, paths)),
         package=backend.partition(":")[0].partition(".")[0],
         files=files if is_built_in else [*files, ".env"],
     )

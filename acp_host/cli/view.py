@@ -10,12 +10,13 @@ from acp_host.cli.options import db_option, option
 @option("--port", type=click.IntRange(0, 65_535), default=0, help="The default is a free one.")
 @option("--no-browser", is_flag=True, help="Only print the link.")
 def view(db: str | None, port: int, no_browser: bool) -> None:
-    """Read sessions in a browser, on this machine only."""
+    """Read and answer sessions in a browser, on this machine only."""
     import asyncio
     import socket
     import webbrowser
     from threading import Thread
 
+    from acp_host.transports.background_control import awake
     from acp_host.viewer.local import serve
 
     def ready(link: str, single_use_link: str) -> None:
@@ -30,4 +31,4 @@ def view(db: str | None, port: int, no_browser: bool) -> None:
         raise click.ClickException(f"Cannot listen on port {port}: {error.strerror}") from None
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        asyncio.run(serve(db, listener, ready))
+        asyncio.run(serve(db, listener, awake, ready))

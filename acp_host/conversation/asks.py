@@ -21,6 +21,22 @@ def no_answer(method: str) -> Json:
     return {"outcome": {"outcome": "cancelled"}} if method == PERMISSION else {"action": "cancel"}
 
 
+def selection(option: Json) -> Json:
+    return {"outcome": {"outcome": "selected", "optionId": option.get("optionId")}}
+
+
+def option_of_kind(params: Json, kind: str) -> Json | None:
+    return next((o for o in objects(params.get("options")) if o.get("kind") == kind), None)
+
+
+def refusal(method: str, params: Json) -> Json:
+    """A no for this once, or no answer where that is not offered."""
+    if method != PERMISSION:
+        return {"action": "decline"}
+    option = option_of_kind(params, "reject_once")
+    return selection(option) if option else no_answer(method)
+
+
 def chosen_option(params: Json, result: Any) -> Json | None:
     """The offered permission option that a result selects."""
     outcome = result.get("outcome") if isinstance(result, dict) else None

@@ -44,6 +44,7 @@ class Withdraw(Command):
 class Cancel(Command):
     must_arrive = True
     extra: Json = field(default_factory=dict)  # the request's `_meta` and unknown fields
+    turn: int | None = None  # if it is meant for that turn alone
 
 
 @dataclass(frozen=True)

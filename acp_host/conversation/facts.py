@@ -46,6 +46,7 @@ class Dropped(TypedDict):
 class Inserted(TypedDict):
     promptId: str
     key: NotRequired[str | None]
+    resumableBy: NotRequired[str]  # a digest of the kind of backend that could go on with it
 
 
 class Steered(TypedDict):
@@ -71,6 +72,12 @@ class Asked(TypedDict):
 class Answered(TypedDict):
     askId: str
     result: Any
+
+
+class Notified(TypedDict):
+    """The operator's hook is being told that a question waits."""
+
+    askId: str
 
 
 class Note(TypedDict):
@@ -144,6 +151,7 @@ steered = _writer(Fact.STEERED, Steered)
 rewound = _writer(Fact.REWOUND, Rewound)
 asked = _writer(Fact.ASKED, Asked)
 answered = _writer(Fact.ANSWERED, Answered)
+notified = _writer(Fact.NOTIFIED, Notified)
 note = _writer(Fact.NOTE, Note)
 adopted = _writer(Fact.ADOPTED, Adopted)
 relayed = _writer(Fact.RELAYED, Relayed)

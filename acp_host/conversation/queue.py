@@ -70,8 +70,10 @@ def steer_note(key: str) -> str:
     return f"{HOST_NOTES}steer/{sha256(dumps(key)).hexdigest()}"
 
 
-def holding(state: State, phase: Phase, command: Prompt, actor: str, host_id: str) -> list[Draft]:
-    """What keeps a new prompt from running at once in this host. Nothing, if it may."""
+def holding(
+    state: State, phase: Phase, command: Prompt, actor: str, host_id: str | None
+) -> list[Draft]:
+    """What keeps a new prompt from running at once. `host_id` is None if this host runs no more."""
     prompt = command.prompt
     held = Draft(facts.held(**prompt), actor)
     if command.overtaken:

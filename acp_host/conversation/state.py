@@ -31,7 +31,7 @@ from acp_host.conversation.fold import CHUNK_KINDS, Key, is_id, patch
 
 # Raise it when `State` gains a field, or folds an event differently. A snapshot of any other
 # version is then passed over, and the state is folded again from the log.
-SNAPSHOT_VERSION: Final = 3
+SNAPSHOT_VERSION: Final = 4
 _VERSION: Final = "needs a newer acp-host"  # a 0.1.0 that is still running quotes it in its error
 
 ACTIVITIES: Final = ("working", "waiting", "interrupted", "idle")
@@ -80,6 +80,7 @@ class State:
     spent: Json = field(default_factory=dict)  # by the latest turn; see usage.py
     meter: Json = field(default_factory=dict)
     rewinds: list[list[int]] = field(default_factory=list)  # each one's first event, and its own
+    resumable: Json = field(default_factory=dict)  # if the running turn is; see resuming.py
 
     @property
     def title(self) -> str | None:
@@ -109,6 +110,12 @@ class State:
         if self.interrupted and not self.status.get("background"):
             return "interrupted"
         return "working" if self.busy else "idle"
+
+    @property
+    def only_waits(self) -> bool:
+        """Whether nothing will happen until a person answers."""
+        is_blocked = self.status.get("state") == "requires_action"
+        return bool(self.asked) and (is_blocked if self.in_turn else not self.background)
 
     @property
     def model(self) -> str | None:
@@ -149,7 +156,7 @@ class State:
         self.head, self.at = entry.last_seq, entry.at
         if entry.turn is not None and entry.turn > self.turns:
             self.turns, self.in_turn, self.prompt_id = entry.turn, True, entry.message_id
-            self.interrupted, self.spent = False, {}
+            self.interrupted, self.spent, self.resumable = False, {}, {}
         if entry.kind not in CHUNK_KINDS and isinstance(entry, Event):
             if entry.kind.startswith(FACT_PREFIX):
                 self._apply_fact(entry)
@@ -169,6 +176,7 @@ class State:
                 self.status = update
                 if self.in_turn and update.get("state") == "idle":
                     self.in_turn, self.interrupted = False, is_interruption(update)
+                    self.resumable = {}
                     self._spend(usage.with_count(self.spent, update))
             case "token_usage":
                 self._spend(usage.with_count(self.spent, update))
@@ -204,6 +212,12 @@ class State:
                 self.meter = _without(self.meter, "sum")
             case Fact.INTERRUPTED if self.in_turn:
                 self.interrupted = True
+            case Fact.SUSPENDED | Fact.RESUMED if self.resumable:
+                count = event.kind.removeprefix(FACT_PREFIX)
+                self.resumable = self.resumable | {count: self.resumable[count] + 1}
+                self.interrupted = False
+            case Fact.CANCELLED:
+                self.resumable = {}
             case Fact.REOPENED:
                 self.meter = usage.reopened(self.meter, fact["fresh"])
             case Fact.NOTE if fact["noteId"].startswith(NOTE_PREFIX):
@@ -236,8 +250,13 @@ class State:
                 self.updated_at, self.interrupted, self.status = event.at, False, idle()
             case Fact.INSERTED | Fact.STEERED | Fact.DROPPED:
                 self.held = _without(self.held, fact["promptId"])
+                if by := fact.get("resumableBy"):
+                    self.resumable = {"by": by, "seq": event.seq, "suspended": 0, "resumed": 0}
             case Fact.ASKED:
                 ask = {"method": fact["method"], "params": fact["params"]}
+                self.asked = self.asked | {fact["askId"]: ask | {"seq": event.seq, "at": event.at}}
+            case Fact.NOTIFIED if fact["askId"] in self.asked:
+                ask = self.asked[fact["askId"]] | {"notified": True}
                 self.asked = self.asked | {fact["askId"]: ask}
             case Fact.ANSWERED:
                 self.asked = _without(self.asked, fact["askId"])

@@ -4,7 +4,7 @@ Each function takes a session's state and returns events. The runner only writes
 An `ending` is the `stopReason` of a turn, with whatever else its last `state_update` says.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 
 from acp_host.codec import Json
 from acp_host.conversation import asks, facts, queue
@@ -15,12 +15,20 @@ from acp_host.conversation.statuses import Statuses
 from acp_host.conversation.titles import title_of
 
 
-def insertion(state: State, prompt: facts.Held, actor: str | None, *more: Json) -> list[Draft]:
+def insertion(
+    state: State,
+    prompt: facts.Held,
+    actor: str | None,
+    *more: Json,
+    resumable_by: str | None = None,
+) -> list[Draft]:
     """What begins a prompt's turn. `more` is what else its sender is recorded to have said."""
     prompt_id, blocks = prompt["promptId"], prompt["prompt"]
     fact = facts.inserted(promptId=prompt_id)
     if key := prompt.get("key"):
         fact["key"] = key
+    if resumable_by:
+        fact["resumableBy"] = resumable_by
     message = {"sessionUpdate": "user_message", "messageId": prompt_id, "content": blocks}
     drafts = [Draft(update, actor) for update in (fact, message, *more)]
     drafts.append(Draft(fork_point(prompt_id)))
@@ -91,6 +99,20 @@ def recovery(
     # A turn that was written through `Store` may have no states, and was not cut short.
     ending = {"stopReason": "end_turn"} if state.status.get("state") == "idle" else failure
     return drafts + report(state, False, ending if state.in_turn else None, _emptied(state))
+
+
+def resumption(state: State, ended: Collection[Key], alive_at: int) -> list[Draft]:
+    """Go on with the last owner's turn. What has `ended` with that owner is not run again."""
+    moot = [
+        id_ for id_, ask in state.asked.items() if asks.call_asked_about(ask["params"]) in ended
+    ]
+    drafts = asks.dismissals(state, moot, None)
+    if ended:
+        status = "requires_action" if state.only_waits and not moot else "running"
+        update: Json = {"sessionUpdate": "state_update", "state": status}
+        drafts += [Draft(facts.interrupted(aliveAt=alive_at)), *Statuses().endings(ended, "failed")]
+        drafts.append(Draft(update | ({"background": []} if state.background else {})))
+    return [*drafts, Draft({"sessionUpdate": Fact.RESUMED})]
 
 
 def _emptied(state: State) -> list[Json] | None:

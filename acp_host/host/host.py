@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Self
+from typing import Final, Self
 
 import anyio
 
@@ -17,6 +17,9 @@ from acp_host.host.api.validation import check_declarations
 from acp_host.host.client.connection import Connection
 from acp_host.host.cluster.membership import Cluster
 from acp_host.host.cluster.node import Node
+from acp_host.host.cluster.notifier import Notifier, Notify
+from acp_host.host.policy.policy import Policy, Source
+from acp_host.host.session import resumption
 from acp_host.host.session.registry import Registry
 from acp_host.protocol.capabilities import LATEST_VERSION
 from acp_host.protocol.jsonrpc import LineDecoder
@@ -24,6 +27,9 @@ from acp_host.store.database import Location
 from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
 from acp_host.tasks import Signal, Tasks
+
+_DRAIN_INTERVAL: Final = 0.05
+_LAST_NOTIFICATIONS: Final = 3.0  # seconds
 
 
 class Host(Node):
@@ -33,9 +39,14 @@ class Host(Node):
     `postgresql://` URL, or a `Store` for the host to open and close. Call `run_stdio`, or enter it
     with `async with` and call `serve`.
 
-    Times are in seconds. `unattended` is how long work goes on with no client; `cancel_deadline`,
-    how long a cancelled backend has to stop, in place of its own; `stall_timeout`, how long a
-    client may read nothing; and `lease`, how long a paused process keeps its sessions.
+    Times are in seconds. With no client, work goes on for `unattended`, and a question stays open
+    for `wait`. `cancel_deadline` is how long a cancelled backend has to stop, in place of its own;
+    `stall_timeout`, how long a client may read nothing; and `lease`, how long a paused process
+    keeps its sessions.
+
+    `policy` decides permission requests. `notify`, a function or a shell command, is told when a
+    question has waited for `notify_after`, or a turn ends with no client. `link` is the address
+    of the web pages, for it to lead to.
     """
 
     outbox_bytes = OUTBOX_BYTES
@@ -51,6 +62,11 @@ class Host(Node):
         cancel_deadline: float | None = None,
         stall_timeout: float = 120.0,
         lease: float = 15.0,
+        wait: float = 86_400.0,
+        policy: Policy | Source | None = None,
+        notify: Notify | None = None,
+        notify_after: float = 15.0,
+        link: str | None = None,
     ) -> None:
         if max_protocol not in (1, 2):
             raise ValueError("max_protocol must be 1 or 2")
@@ -61,6 +77,10 @@ class Host(Node):
         self.store = db if isinstance(db, Store) else Store(db)
         self.max_protocol = max_protocol
         self.unattended = unattended
+        self.wait = wait
+        self.policy = policy if policy is None or isinstance(policy, Policy) else Policy(policy)
+        self.notifier = Notifier(self.store, notify, notify_after, link)
+        self.resumes = resumption.digest(self.backend)
         self.cancel_deadline = (
             self.backend.cancel_deadline if cancel_deadline is None else cancel_deadline
         )
@@ -73,6 +93,7 @@ class Host(Node):
         self.tasks = Tasks()
         self.changed = Signal()
         self.stopping = True  # until it starts
+        self.draining = False
 
     def run_stdio(self) -> None:
         """Serve one client on standard input and output, until it leaves and its work ends."""
@@ -89,7 +110,7 @@ class Host(Node):
             with suppress(StoreError):  # a database that cannot be written can still be replayed
                 await self.cluster.join()
             self._exit_stack = stack.pop_all()
-        self.stopping = False
+        self.stopping = self.draining = False
         self.tasks.spawn(self.sessions.follow())
         return self
 
@@ -101,10 +122,32 @@ class Host(Node):
             await self.stop()
             await self.tasks.close()
             await self.cluster.leave()
+            await self.notifier.tasks.join(_LAST_NOTIFICATIONS)
+            await self.notifier.tasks.close()
         await self._exit_stack.aclose()
 
+    async def drain(self, seconds: float) -> None:
+        """Begin no more turns, give running ones this long to end or be handed over, and stop."""
+        self.draining, leaving = True, set[Connection]()
+        with anyio.move_on_after(seconds):
+            await self.cluster.describe(draining=True)
+            while not self.stopping and (self.connections or self._has_turns):
+                for hosted in list(self.sessions.values()):
+                    if hosted.runner and hosted.runner.can_leave and not hosted.users:
+                        hosted.start_retiring()
+                for connection in self.connections - leaving:
+                    if connection.can_leave:
+                        leaving.add(connection)
+                        self.tasks.spawn(connection.close(self.parting))
+                await anyio.sleep(_DRAIN_INTERVAL)
+        await self.stop()
+
+    @property
+    def _has_turns(self) -> bool:
+        return any(hosted.runner for hosted in self.sessions.values())
+
     async def stop(self) -> None:
-        """End running turns, free the backend and close every connection. Held prompts are kept."""
+        """End or hand over running turns, and close every connection. Held prompts are kept."""
         self.stopping = True
         self.changed.notify()
         await asyncio.gather(*(hosted.retire() for hosted in list(self.sessions.values())))
@@ -148,12 +191,18 @@ class Host(Node):
 
     @asynccontextmanager
     async def connect(
-        self, send: Send, caller: Caller | None = None, *, routed: bool = False
+        self,
+        send: Send,
+        caller: Caller | None = None,
+        *,
+        routed: bool = False,
+        returns: bool = False,
     ) -> AsyncIterator[Connection]:
-        """A connection for a transport that does its own framing."""
+        """A connection for a transport that does its own framing. See `Peer` for `returns`."""
         if self.stopping:
             raise RuntimeError("The host is not running: use it in an `async with` block")
         peer = Peer(caller or Caller.this_user(), Outbox(routed, self.outbox_bytes))
+        peer.returns = returns
         connection = Connection(self, self.sessions, peer, send)
         self.connections.add(connection)
         self.changed.notify()

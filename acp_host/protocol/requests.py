@@ -220,6 +220,13 @@ class Withdraw(SessionParams):
     prompt_id: str
 
 
+class Reattach(SessionParams):
+    seq: Annotated[int, Field(ge=0)]  # the last event that the editor has had
+    since: Annotated[int, Field(ge=0)]  # the same, when it sent the first of these prompts
+    prompts: dict[str, int | str]  # the IDs of its unanswered ones, by idempotency key
+    own: Annotated[str, Field(min_length=1)]  # how the keys begin that the relay makes
+
+
 class Rewind(SessionParams):
     cursor_id: str
 

@@ -26,6 +26,7 @@ from acp_host.store.sessions import load_tip
 from acp_host.store.tables import IS_BUSY, hosts, inbox, presence, rekeyed, sessions
 
 _FORGET_AFTER_MS: Final = 3_600_000
+NOBODY: Final = "0" * 24  # holds a turn that was handed over: a host that is never alive
 STARTED: Final = {"started": True}  # replaces a command once it may have reached the backend
 
 _KEYS: Final = bindparam("keys", expanding=True, type_=BigInteger)
@@ -91,6 +92,10 @@ def join(database: Database, conn: Connection, host_id: str, info: Json) -> None
     conn.execute(database.insert(hosts).on_conflict_do_nothing(), row)
 
 
+def describe(conn: Connection, host_id: str, info: Json) -> None:
+    conn.execute(update(hosts).where(hosts.c.id == host_id).values(info=dumps_text(info)))
+
+
 def leave(conn: Connection, host_id: str) -> None:
     for column in (hosts.c.id, presence.c.host, inbox.c.sender):
         conn.execute(delete(column.table).where(column == host_id))
@@ -130,6 +135,14 @@ def hand_over(database: Database, conn: Connection, tip: Tip, successor: str | N
     held = update(sessions).where(sessions.c.key == tip.key, sessions.c.epoch == tip.epoch)
     conn.execute(held.values(holder=successor, epoch=tip.epoch + 1))
     commits.mark(database, conn, [tip.key])
+
+
+def assign(database: Database, conn: Connection, session: int, host_id: str) -> None:
+    """Give a session that no host is busy with to one, for a command that is left for it."""
+    free = or_(~sessions.c.busy, sessions.c.holder.is_(None))
+    idle = update(sessions).where(sessions.c.key == session, free)
+    conn.execute(idle.values(holder=host_id, epoch=sessions.c.epoch + 1))
+    commits.mark(database, conn, [session])
 
 
 def post(database: Database, conn: Connection, session: int, sender: str, command: Json) -> int:
@@ -208,10 +221,10 @@ def survey(
 
 
 def awaited_from(conn: Connection, host_id: str) -> list[str]:
-    """The sessions where this host holds work, and a client somewhere is waiting for it."""
-    wanted = select(presence.c.session).union(select(inbox.c.session))
-    held = select(sessions.c.session_id).where(sessions.c.holder == host_id, sessions.c.busy)
-    return list(conn.scalars(held.where(sessions.c.key.in_(wanted))))
+    """The sessions that this host holds, and that have work or an unanswered command."""
+    held = select(sessions.c.session_id).where(sessions.c.holder == host_id)
+    called = sessions.c.key.in_(select(inbox.c.session).where(inbox.c.reply.is_(None)))
+    return list(conn.scalars(held.where(IS_BUSY).union(held.where(called))))
 
 
 def new_key(conn: Connection, key: int) -> int | None:
@@ -222,9 +235,11 @@ def new_key(conn: Connection, key: int) -> int | None:
 
 
 def last_beat(database: Database, conn: Connection, host_id: str) -> int | None:
-    """None unless the host holds its lock."""
-    found = select(hosts.c.beat).where(hosts.c.id == host_id)
-    return conn.scalar(found) if database.is_alive(conn, host_id) else None
+    """None unless the host holds its lock, and still takes work."""
+    row = conn.execute(select(hosts).where(hosts.c.id == host_id)).first()
+    if row is None or loads(row.info).get("draining") or not database.is_alive(conn, host_id):
+        return None
+    return int(row.beat)
 
 
 def _now() -> int:

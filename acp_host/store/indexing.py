@@ -1,5 +1,6 @@
 """Adds text to the full-text index: a little in each commit, and the rest in steps of its own."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -12,6 +13,8 @@ from acp_host.store.tables import entities, unindexed
 from acp_host.store.terms import searchable, slice_end, terms
 
 AT_ONCE: Final = 64 * 1024  # characters; some 25 ms if every word is new
+# Beyond that. Or a commit of many sessions would defer more than the steps can ever catch up with.
+_EACH_SESSION: Final = 4096
 _ROWS_AT_ONCE: Final = 64
 
 # An entity's key, the head of its session, its searchable text, and whether it had another.
@@ -26,9 +29,10 @@ _DEFER = Statement(
 
 
 def index_or_defer(database: Database, conn: Connection, texts: Sequence[Text]) -> None:
-    room, now, later = AT_ONCE, [], []
+    room, now, later, used = AT_ONCE, [], [], Counter[int]()
     for key, version, words, replaces in texts:
-        if len(words) <= room:
+        used[key >> 32] += len(words)
+        if len(words) <= room or used[key >> 32] <= _EACH_SESSION:
             room -= len(words)
             now.append(Reindex(key, terms(words), replaces))
         else:

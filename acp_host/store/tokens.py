@@ -43,6 +43,8 @@ def create(conn: Connection, name: str, role: Role = "user") -> str:
     """Make a token and return its secret, which cannot be read again."""
     if not (0 < len(name) <= _MAX_NAME and name.isprintable() and name == name.strip()):
         raise ValueError(f"A name is 1 to {_MAX_NAME} printable characters, with no outer spaces")
+    if name.lower().startswith("policy:"):
+        raise ValueError('In the log, a name that begins with "policy:" means the policy')
     if PREFIX in name:
         raise ValueError("That looks like a token. Give the name of its holder")
     secret = PREFIX + secrets.token_hex(32)

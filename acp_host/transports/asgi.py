@@ -21,13 +21,16 @@ from acp_host.guard import (
     Refusal,
     Sites,
     bearer_token,
+    check_encrypted,
     checked_roots,
     default_root,
 )
+from acp_host.host.control.control import Control
 from acp_host.host.host import Host
 from acp_host.store.database import Location
 from acp_host.store.errors import StoreError
 from acp_host.tasks import logger
+from acp_host.transports.api import Api
 from acp_host.transports.metrics import Metrics
 from acp_host.transports.streamable import CONNECTION_HEADER, SESSION_HEADER, Streamable
 from acp_host.transports.websocket import serve_websocket
@@ -49,7 +52,7 @@ class App:
     tokens of `acp-host token`. It is asked again about open connections every `recheck` seconds.
     `credential` finds the token in a request. `roots` are the directories that callers may work
     in. `hosts` are the server's names other than localhost, and `origins` the other sites whose
-    pages may connect.
+    pages may connect. Beyond loopback it refuses plain HTTP, unless that is `encrypted_elsewhere`.
     """
 
     def __init__(
@@ -64,10 +67,13 @@ class App:
         origins: Iterable[str] = (),
         limits: Limits | None = None,
         viewer: bool = True,
+        encrypted_elsewhere: bool = False,
     ) -> None:
         self.host = host
         self.roots = checked_roots([default_root()] if roots is None else roots)
         self.limits = limits or Limits()
+        self._encrypted_elsewhere = encrypted_elsewhere
+        control = Control(host.store, host)
         self._sites = Sites(hosts, origins)
         self._guard = Guard(host, authenticate, credential, self.roots, self.limits, recheck)
         self._metrics = Metrics(host)
@@ -85,9 +91,10 @@ class App:
             WebSocketRoute("/acp", acp),
             Route("/health", self._health),
             Route("/metrics", self._scrape),
+            *Api(self._guard, self._sites, control).routes,
         ]
         if viewer:
-            self._viewer = create_viewer(host.store, self._guard.authenticate)
+            self._viewer = create_viewer(host.store, self._guard.authenticate, control)
             routes.append(Mount("/", self._view))
         self._router = Router(routes, lifespan=self.lifespan)
 
@@ -103,6 +110,8 @@ class App:
             return
         async with self._refusing(scope, receive, send):
             self._sites.check_host(HTTPConnection(scope))
+            if not (self._encrypted_elsewhere or scope["path"].endswith("/health")):
+                check_encrypted(HTTPConnection(scope))
             if self.host.stopping:
                 raise Refusal(503, _NOT_RUNNING)
             await self._router(scope, receive, send)
@@ -127,6 +136,8 @@ class App:
         await self._viewer(scope, receive, send)
 
     async def _health(self, request: Request) -> Response:
+        if self.host.draining:
+            return JSONResponse({"status": "draining"}, 503)
         # Not cancelled with the request: a thread that waits for the database cannot be.
         probing = self.host.tasks.spawn(self.host.store.is_reachable())
         await asyncio.wait([probing], timeout=_HEALTH_TIMEOUT)
@@ -153,7 +164,8 @@ class App:
         self._metrics.refused.labels(status).inc()
         extensions = scope.get("extensions") or ()
         if scope["type"] == "http" or "websocket.http.response" in extensions:
-            headers = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+            headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+            headers |= {"Retry-After": "1"} if status == 503 and self.host.draining else {}
             await PlainTextResponse(f"{why}\n", status, headers)(scope, receive, send)
         else:
             await send({"type": "websocket.close"})

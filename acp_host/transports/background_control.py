@@ -1,8 +1,8 @@
 """Asking background hosts how they are, and to stop."""
 
 import platform
-from collections.abc import Iterable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Final
 
@@ -51,3 +51,11 @@ def stop(sockets: Iterable[str]) -> tuple[int, list[str]]:
             except TimeoutError:
                 stuck.append(socket)
     return len(stopping.keys() - stuck), stuck
+
+
+@contextmanager
+def awake(host: Json) -> Iterator[None]:
+    """An idle background host follows the database only while it has an editor, so be one."""
+    socket = socket_of(host)
+    with closing(relay.greet(socket, relay.attach_greeting())[0]) if socket else nullcontext():
+        yield

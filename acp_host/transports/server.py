@@ -1,22 +1,28 @@
 """Running the ASGI app under uvicorn, as `acp-host serve` does."""
 
 import asyncio
+import os
 import socket
 import struct
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any, Final
 
 import uvicorn
 from uvicorn.protocols.utils import ClientDisconnected
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from acp_host.host.host import Host
 from acp_host.store import tokens
+from acp_host.store.database import Connection
 from acp_host.transports.asgi import App
 from acp_host.transports.stdio import stop_on_signals
 from acp_host.transports.websocket import SEND_LINES
 
 _CLOSING: Final = 3  # seconds for sockets to close, once the host has stopped
+_STOPPING: Final = 5.0  # the part of a drain that is kept for ending turns and connections
 _OPEN_FILES: Final = 65_536
 _TEXT: Final = 0x81  # the first byte of a whole, uncompressed text message (RFC 6455, 5.2)
 _SHORT_HEADS: Final = [bytes([_TEXT, size]) for size in range(126)]
@@ -95,22 +101,45 @@ def configure(app: App, certificate: str | None, key: str | None) -> uvicorn.Con
 
 
 async def serve(
-    app: App, config: uvicorn.Config, listener: socket.socket, ready: Callable[[str | None], None]
+    app: App,
+    config: uvicorn.Config,
+    listener: socket.socket,
+    drain: float,
+    keep_token: Callable[[str], None],
+    ready: Callable[[], None],
 ) -> None:
-    """Serve until the host stops. `ready` is given the first token, if this start made it."""
+    """Serve until the host stops. `keep_token` is given the first, if this start makes it."""
+
+    def make_token(conn: Connection) -> None:
+        # Inside the transaction, so that there is never a token which nobody has.
+        if token := tokens.create_first(app.host.store.database, conn):
+            keep_token(token)
+
     _allow_many_sockets()
     server = _Server(config)
     async with app.host as host:
-        stop_on_signals(host)
-        store = host.store
+        stop_on_signals(host, partial(_drain, host, drain))
         listener.listen(config.backlog)
-        ready(await store.writing(lambda conn: tokens.create_first(store.database, conn)))
+        await host.store.writing(make_token)
+        ready()
         serving = asyncio.create_task(server.serve([listener]))
         serving.add_done_callback(lambda _: host.changed.notify())
         await host.changed.until(lambda: host.stopping or serving.done())
         await host.stop()
         server.should_exit = True
         await serving
+
+
+async def _drain(host: Host, seconds: float) -> None:
+    """A second signal stops it at once."""
+    if host.draining:
+        await host.stop()
+        return
+    # Whatever a backend does. The log is safe, as it is in a crash.
+    deadline = threading.Timer(seconds, os._exit, [1])
+    deadline.daemon = True
+    deadline.start()
+    await host.drain(seconds - min(_STOPPING, seconds / 2))
 
 
 def _allow_many_sockets() -> None:

@@ -6,7 +6,7 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -82,12 +82,16 @@ def run(main: Coroutine[Any, Any, None]) -> None:
         loop.close()
 
 
-def stop_on_signals(host: Host) -> None:
+def stop_on_signals(
+    host: Host, on_sigterm: Callable[[], Coroutine[Any, Any, None]] | None = None
+) -> None:
     loop = asyncio.get_running_loop()
     # Windows has no such handlers, and only the main thread may set them.
     with suppress(NotImplementedError, RuntimeError, ValueError):
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, lambda: host.tasks.spawn(host.stop()))
+        loop.add_signal_handler(signal.SIGINT, lambda: host.tasks.spawn(host.stop()))
+        loop.add_signal_handler(
+            signal.SIGTERM, lambda: host.tasks.spawn((on_sigterm or host.stop)())
+        )
 
 
 async def _serve(host: Host, incoming: int, outgoing: int) -> None:

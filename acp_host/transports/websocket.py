@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Final
 
 import anyio
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from acp_host.guard import Guard, Visitor
 from acp_host.host.client.connection import Connection
-from acp_host.protocol import jsonrpc
+from acp_host.protocol import jsonrpc, reconnecting
 from acp_host.tasks import first_of
 from acp_host.transports.metrics import Metrics
 
@@ -26,6 +27,7 @@ async def serve_websocket(
 ) -> None:
     host, limit = guard.host, guard.limits.max_message_bytes
     batches = SEND_LINES in (scope.get("extensions") or ())
+    returns = reconnecting.HEADER in Headers(scope=scope)
 
     async def send_lines(lines: bytes, session_id: str | None) -> None:
         if batches:
@@ -57,7 +59,7 @@ async def serve_websocket(
 
     async def ended(connection: Connection) -> _Close:
         await connection.wait_ended()
-        if host.stopping:
+        if host.stopping or host.draining:
             return 1001, "The host is stopping"
         return (1008, "The client stopped reading") if connection.peer.listening else (1000, "")
 
@@ -67,9 +69,10 @@ async def serve_websocket(
 
     await receive()  # websocket.connect
     with guard.admitted(visitor), suppress(OSError):  # which ASGI raises once the client is gone
-        async with host.connect(send_lines, visitor.caller) as connection:
+        async with host.connect(send_lines, visitor.caller, returns=returns) as connection:
             chosen = _SUBPROTOCOL if _SUBPROTOCOL in scope.get("subprotocols", ()) else None
             headers = [(b"acp-connection-id", secrets.token_hex(16).encode())]
+            headers += [(reconnecting.HEADER.encode(), b"1")] * returns
             await send({"type": "websocket.accept", "subprotocol": chosen, "headers": headers})
             metrics.opened.labels("websocket").inc()
             code, reason = await first_of(read(connection), ended(connection), revoked())

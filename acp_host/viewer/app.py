@@ -1,10 +1,10 @@
-"""The viewer as a Starlette application. It only reads, and works under any prefix."""
+"""The viewer as a Starlette application. It works under any prefix, and no GET changes anything."""
 
 import asyncio
 import logging
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, quote
 
 import anyio
 from starlette.applications import Starlette
+from starlette.datastructures import ImmutableMultiDict
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import (
@@ -28,15 +29,17 @@ from starlette.types import Receive, Scope, Send
 from acp_host.codec import dumps
 from acp_host.guard import Authenticate, Refusal, Sites, bearer_token
 from acp_host.host.api.caller import Caller
+from acp_host.host.control.control import Control, ControlError
 from acp_host.store.errors import StoreError
 from acp_host.store.store import Store
-from acp_host.viewer import pages, usage
+from acp_host.viewer import acting, pages, usage
 from acp_host.viewer.login import Logins
 from acp_host.viewer.pages import Changes
-from acp_host.viewer.rendering import asset, templates
+from acp_host.viewer.rendering import asset, link, templates
 from acp_host.viewer.visit import Visit
 
 Refresh = Callable[[int | None, Visit], Changes]
+Action = Callable[[Control, Caller, acting.Form], Awaitable[None]]
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +55,10 @@ HEADERS: Final = {
     "X-DNS-Prefetch-Control": "off",
 }
 _ASSETS: Final = {"viewer.css": "text/css", "viewer.js": "text/javascript"}
-_OWN_PAGE: Final = re.compile(r"\./(session|message|usage)?(\?[!-~]*)?")
+_OWN_PAGE: Final = re.compile(r"\./(session|message|usage|waiting)?(\?[!-~]*)?")
 MAX_STREAMS: Final = 50  # of one user, since each asks the database every second
-_MAX_FORM: Final = 16 * 1024
+_MAX_LOGIN: Final = 16 * 1024
+_MAX_ACTION: Final = 1024 * 1024
 _RECHECK: Final = 1.0  # seconds that a quiet stream goes without asking about its token
 _KEEP_ALIVE: Final = 2.0  # a page that hears nothing for much longer says so
 _LONGEST_PAUSE: Final = 2.0
@@ -64,14 +68,22 @@ _LOGIN_ENDED: Final = "Your login has ended: its token was revoked, or the serve
 _NOT_ACCEPTED: Final = "The credentials that came with this request are unknown, or have expired."
 
 
-def create_app(store: Store, authenticate: Authenticate) -> Starlette:
+def create_app(
+    store: Store, authenticate: Authenticate, control: Control | None = None
+) -> Starlette:
     """`store` must be open while requests arrive. `app.state.logins` is its `Logins`."""
-    viewer = _Viewer(store, Logins(authenticate))
+    viewer = _Viewer(store, Logins(authenticate), control or Control(store))
     app = Starlette(
         routes=[
             Route("/", partial(viewer.page, pages.index)),
             Route("/session", partial(viewer.page, pages.session)),
             Route("/usage", partial(viewer.page, usage.page)),
+            Route("/waiting", partial(viewer.page, acting.page)),
+            Route("/live-waiting", partial(viewer.live, pages.waiting_changes, _LIST_PAUSE)),
+            *(
+                Route(f"/{action.__name__}", partial(viewer.act, action), methods=["POST"])
+                for action in (acting.answer, acting.stop, acting.prompt)
+            ),
             Route("/who", viewer.who),
             Route("/message", viewer.message),
             Route("/live-list", partial(viewer.live, pages.list_changes, _LIST_PAUSE)),
@@ -88,7 +100,8 @@ def create_app(store: Store, authenticate: Authenticate) -> Starlette:
 
 
 class _Viewer:
-    def __init__(self, store: Store, logins: Logins) -> None:
+    def __init__(self, store: Store, logins: Logins, control: Control) -> None:
+        self._control = control
         self._store = store
         self.logins = logins
         self._streams: Counter[str] = Counter()
@@ -103,6 +116,19 @@ class _Viewer:
             if choice
             else RedirectResponse(address, 303, HEADERS)
         )
+
+    async def act(self, action: Action, request: Request) -> Response:
+        """The caller is checked first, so that no stranger's form is read."""
+        _check_site(request)
+        caller = await self._caller(request)
+        form = await _form(request, _MAX_ACTION)
+        back = link("session", id=form["session"]) if form.get("session") else link("waiting")
+        try:
+            await action(self._control, caller, form)
+        except ControlError as error:
+            request.state.viewer_typed = form.get("text")
+            raise pages.NotDone(error.status, f"{str(error).removesuffix('.')}.", back) from None
+        return RedirectResponse(back, 303, HEADERS)
 
     async def who(self, request: Request) -> Response:
         """For an open page, since another tab may have logged in as someone else."""
@@ -140,7 +166,7 @@ class _Viewer:
     async def _read[T](self, request: Request, read: Callable[[Visit], T]) -> T:
         """The only way to the database, so that nothing is read for an unchecked caller."""
         caller, database = await self._caller(request), self._store.database
-        rest = request.query_params, not bearer_token(request)
+        rest = request.query_params, not bearer_token(request), self._control
         return await self._store.reading(lambda conn: read(Visit(database, conn, caller, *rest)))
 
     async def _caller(self, request: Request) -> Caller:
@@ -168,6 +194,7 @@ class _Viewer:
             caller=caller,
             may_log_out=not bearer_token(request),
             error=error,
+            typed=getattr(request.state, "viewer_typed", None),
             root="../" * (path.count("/") - 1) or "./",
         )
         return HTMLResponse(page, error.status_code, HEADERS | dict(error.headers or {}))
@@ -223,14 +250,24 @@ async def _asset(name: str, request: Request) -> Response:
     return Response(asset(name), headers=HEADERS, media_type=_ASSETS[name])
 
 
-async def _form(request: Request) -> dict[str, str]:
-    if _from_another_site(request):
-        raise HTTPException(403, "Another site may not log you in or out.")
-    body = b""
+async def _form(request: Request, limit: int = _MAX_LOGIN) -> acting.Form:
+    _check_site(request)
+    body = await read_body(request, limit)
+    return ImmutableMultiDict(parse_qsl(body.decode(errors="replace")))
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
     async for chunk in request.stream():
-        if len(body := body + chunk) > _MAX_FORM:
-            raise HTTPException(413, "That is too long to be a token.")
-    return dict(parse_qsl(body.decode(errors="replace")))
+        body += chunk
+        if len(body) > limit:
+            raise HTTPException(413, f"That is over the limit of {limit:,} bytes.")
+    return bytes(body)
+
+
+def _check_site(request: Request) -> None:
+    if _from_another_site(request):
+        raise HTTPException(403, "Another site may not act for you here.")
 
 
 def _from_another_site(request: Request) -> bool:

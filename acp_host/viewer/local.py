@@ -2,7 +2,9 @@
 
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Final
 
@@ -14,6 +16,8 @@ from starlette.types import Receive, Scope, Send
 
 from acp_host.guard import Refusal, Sites
 from acp_host.host.api.caller import Caller
+from acp_host.host.control.control import Control, Wake
+from acp_host.locations import viewer_address, write_privately
 from acp_host.store.store import Store
 from acp_host.viewer.app import create_app
 from acp_host.viewer.login import login_link
@@ -27,7 +31,9 @@ class _Server(uvicorn.Server):
         self.force_exit, self.should_exit = self.should_exit, True
 
 
-async def serve(db: str | None, listener: socket.socket, ready: Callable[[str, str], None]) -> None:
+async def serve(
+    db: str | None, listener: socket.socket, wake: Wake, ready: Callable[[str, str], None]
+) -> None:
     """Serve until a signal. `ready` is given a link that logs in, and one that does so once."""
     token, user, sites = secrets.token_urlsafe(32), Caller.this_user(), Sites((), ())
     # A cookie goes to every port of its host, but only to paths that begin with its own.
@@ -48,7 +54,7 @@ async def serve(db: str | None, listener: socket.socket, ready: Callable[[str, s
             await router(scope, receive, send)
 
     async with Store(db, create=False) as store:
-        viewer = create_app(store, authenticate)
+        viewer = create_app(store, authenticate, Control(store, wake=wake))
         router = Router([Mount(prefix, viewer)])
         config = uvicorn.Config(
             guarded,
@@ -63,6 +69,19 @@ async def serve(db: str | None, listener: socket.socket, ready: Callable[[str, s
         server = _Server(config)
         address = "http://{}:{}{}/".format(*listener.getsockname(), prefix)
         invitation = viewer.state.logins.invite(token)
-        with server.capture_signals():
+        with server.capture_signals(), _published(viewer_address(store.database.name), address):
             ready(login_link(address, token), login_link(address, invitation))
             await server.serve([listener])
+
+
+@contextmanager
+def _published(file: Path, address: str) -> Iterator[None]:
+    """For the links in this user's notifications. The address alone logs nobody in."""
+    with suppress(OSError):
+        write_privately(file, address.encode())
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if file.read_text() == address:
+                file.unlink()

@@ -20,6 +20,7 @@ from acp_host.store.sessions import (
     previous_cursor,
     visible,
 )
+from acp_host.viewer import acting
 from acp_host.viewer.rendering import Renderer, link, link_to_item, macros
 from acp_host.viewer.visit import Visit
 from acp_host.viewer.window import LIVE_PAGE, Window, last_change
@@ -30,12 +31,12 @@ _MAX_HITS: Final = 1000
 _MAX_QUERY: Final = 1000
 
 
-class Missing(HTTPException):
-    """Part of a session is not there. The page leads back to the rest."""
+class NotDone(HTTPException):
+    """Its page leads `back` to where the user was."""
 
-    def __init__(self, detail: str, session_id: str) -> None:
-        super().__init__(404, detail)
-        self.back = link("session", id=session_id)
+    def __init__(self, status: int, detail: str, back: str) -> None:
+        super().__init__(status, detail)
+        self.back = back
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +101,10 @@ def list_changes(seen: int | None, visit: Visit) -> Changes:
     return Changes(0, [], [_listing(visit, None)])
 
 
+def waiting_changes(seen: int | None, visit: Visit) -> Changes:
+    return Changes(0, [], [acting.listing(visit)])
+
+
 def _listing(visit: Visit, cursor: str | None) -> Markup:
     dead = abandoned_keys(visit.database, visit.conn)
     conditions, newer = _conditions(visit, dead), None
@@ -142,7 +147,7 @@ def session(visit: Visit) -> str:
     elif (turn := visit.number("turn")) is not None:
         if (seq := turn_start(conn, tip.key, turn)) is None:
             said = f"This session has no turn {turn}. It has had {tip.state.turns:,}."
-            raise Missing(said, tip.session_id)
+            raise NotDone(404, said, link("session", id=tip.session_id))
         window, target = Window.around(conn, tip, seq), f"turn-{max(turn, 1)}"
     elif (after := visit.number("after")) is not None:
         window = Window.starting(conn, tip, after)
@@ -151,7 +156,13 @@ def session(visit: Visit) -> str:
         if until is not None or window.after or tip.state.in_turn:
             target = "tail"
     renderer = Renderer(conn, tip, whole=whole)
-    where = {"after": window.after, "until": window.until, "seen": tip.state.head, "whole": whole}
+    where: dict[str, Any] = {
+        "after": window.after,
+        "until": window.until,
+        "seen": tip.state.head,
+        "whole": whole,
+    }
+    key = where["key"] = acting.new_key()
     return visit.render(
         "session.html",
         tip=tip,
@@ -162,6 +173,7 @@ def session(visit: Visit) -> str:
         matches=matches,
         items=[renderer.item(item) for item in window.items(conn, tip)],
         tail=_tail(renderer, tip, window),
+        controls=acting.in_session(visit, tip, key) if window.until is None else [],
         live=None if visit.text("only") else link("live-session", id=tip.session_id, **where),
     )
 
@@ -180,6 +192,8 @@ def session_changes(seen: int | None, visit: Visit) -> Changes:
     after = min(seen, head - 1) if tip.died_at else seen
     items = [renderer.item(item) for item in window.items(conn, tip) if last_change(item) > after]
     fixtures = [macros().heading(tip), renderer.about(), _tail(renderer, tip, window)]
+    if window.until is None:
+        fixtures += acting.in_session(visit, tip, visit.text("key") or "")
     if tip.died_at:
         items, fixtures = [], [*items, *fixtures]
     return Changes(head, items, fixtures, tip.key)

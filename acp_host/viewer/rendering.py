@@ -87,7 +87,7 @@ class Renderer:
         if isinstance(item, TurnEnd):
             return self._turn_end(item.info)
         card = card_of(item)
-        shown = card if card.seq == self._whole or not self._linked_id else _clipped(card)
+        shown = card if card.seq == self._whole or not self._linked_id else clipped(card)
         return Markup(self._macros.card(shown, self._linked_id, shown is not card))
 
     def about(self) -> Markup:
@@ -105,7 +105,7 @@ class Renderer:
         return Markup(self._macros.turn_end(turn, times, self._linked_id))
 
 
-def _clipped(card: Card) -> Card:
+def clipped(card: Card) -> Card:
     """The card itself if it fits."""
     parts, text_room, media_room = [], _TEXT_ROOM, _MEDIA_ROOM
     for part in card.parts[:_MAX_PARTS]:

@@ -11,6 +11,7 @@ from acp_host.codec import storable
 from acp_host.conversation.events import MAX_SEQ
 from acp_host.conversation.state import ACTIVITIES
 from acp_host.host.api.caller import Caller
+from acp_host.host.control.control import Control
 from acp_host.render.wording import moment
 from acp_host.store.activity import Standing, standing
 from acp_host.store.database import Connection, Database
@@ -31,6 +32,7 @@ class Visit:
     caller: Caller
     query: Mapping[str, str]
     may_log_out: bool = True  # not if a header or the embedding application says who it is
+    control: Control | None = None  # with none, the pages only read
 
     @property
     def owner(self) -> str | None:

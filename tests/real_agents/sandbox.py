@@ -70,12 +70,12 @@ class Sandbox:
     def host_command(self, *arguments):
         return [*ACP_HOST, arguments[0], "--db", self.db, *arguments[1:]]
 
-    def cli(self, *arguments, cwd=None, input=""):
+    def cli(self, *arguments, cwd=None, input="", check=True):
         command = self.inside(self.host_command(*arguments))
         done = subprocess.run(
             command, cwd=cwd, input=input, capture_output=True, text=True, timeout=2 * PATIENCE
         )
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == 0 or not check, done.stdout + done.stderr
         return done.stdout
 
     @property

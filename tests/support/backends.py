@@ -100,6 +100,16 @@ class Steps:
     async def permission(self, title, options, tool_call=None):
         await self._report(await self.turn.request_permission(title, options, tool_call=tool_call))
 
+    async def run_command(self, command):
+        """Asks as agents do: the question only names the call."""
+        options = [
+            {"optionId": kind, "name": kind.title(), "kind": kind}
+            for kind in ("allow_always", "allow_once", "reject_once")
+        ]
+        given = {"kind": "execute", "status": "pending", "raw_input": {"command": command}}
+        async with self.turn.tool_call("Run", name="Bash", **given) as call:
+            await self._report(await self.turn.request_permission("Run?", options, tool_call=call))
+
     async def elicit(self, message, schema):
         await self._report(await self.turn.elicit(message, schema))
 

@@ -186,9 +186,9 @@ class Server:
         headers = {**(bearer(token) if token else {}), **(headers or {})}
         return httpx2.request(method, self.base + path, headers=headers, **DIRECT | options)
 
-    def stop(self):
-        """SIGTERM. Returns the exit status."""
-        self.process.send_signal(signal.SIGTERM)
+    def stop(self, drain=False):
+        """As Ctrl-C does, unless it is to `drain`. Returns the exit status."""
+        self.process.send_signal(signal.SIGTERM if drain else signal.SIGINT)
         return self.process.wait(PATIENCE)
 
     def kill(self):

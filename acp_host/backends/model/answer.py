@@ -13,13 +13,13 @@ from pydantic_ai.toolsets import FunctionToolset
 from pydantic_ai.usage import RunUsage
 from pydantic_core import to_json
 
-from acp_host.backends.model import compaction, content, context, failures
+from acp_host.backends.model import compaction, content, context, failures, resuming
 from acp_host.backends.model.observer import NearlyFullError, Observer, SteeredError, StoppedError
 from acp_host.backends.model.resources import Choice, Resources
 from acp_host.backends.model.tool_calls import ToolCalls
 from acp_host.conversation.events import text_block
 from acp_host.conversation.fold import Entity
-from acp_host.host.api.output import EndedError
+from acp_host.host.api.output import EndedError, ToolCall
 from acp_host.host.api.turn import Turn
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_id
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from acp_host.backends.model.mcp_servers import McpServer
 
 _START_NOTE: Final = "model/start"  # the sequence number before which all is summarised
+_NOT_RUN: Final = "The host restarted before this call began, so it was not run."
 _INSTRUCTIONS: Final = "You are a helpful assistant in the user's editor. Answer in Markdown."
 _PLAIN_AGENT: Final[Agent[Any, str]] = Agent(name="model", retries=3)
 
@@ -50,14 +51,20 @@ class Answer:
         self._choice = choice
         self._servers = servers
         self._resources: Resources = turn.session.resource
-        calls = ToolCalls(turn, backend.trusted_tools, self._resources.secrets)
-        self._observer = Observer(turn, calls, self._resources.secrets, choice.window)
+        self._calls = ToolCalls(turn, backend.trusted_tools, self._resources.secrets)
+        self._observer = Observer(turn, self._calls, self._resources.secrets, choice.window)
         self._usage = RunUsage()
         self._model_key = str(turn.config.get("model"))
 
-    async def run(self) -> str | None:
+    async def run(self, resumed: bool) -> str | None:
         try:
-            await self._converse()
+            if resumed:
+                await self._resume()
+            else:
+                for item in content.to_model(self._turn.blocks):
+                    if isinstance(item, content.LeftOut):
+                        await self._turn.tell(item[1:-1])
+                await self._converse({})
         except StoppedError as stop:
             return str(stop)
         except ai.ContentFilterError:
@@ -74,11 +81,29 @@ class Answer:
             raise failures.explain(error, name, self._choice.endpoint, secrets) from None
         return None
 
-    async def _converse(self) -> None:
+    async def _resume(self) -> None:
+        turn = self._turn
+        start = await turn.recall(_START_NOTE) or 0
+        logged = await turn.session.history(after=start, notes=True)
+        own = [entity for entity in logged if entity.turn == turn.number]
+        note, waiting = resuming.latest_note(own), resuming.runnable(own)
+        if note:
+            self._observer.count_in(note.get("spent") or {})
+        self._usage.requests = sum(1 for entity in own if context.note_in(entity))
+        for entity in own:
+            is_pending = entity.type == "tool_call" and entity.status == "pending"
+            if is_pending and entity not in waiting.values():
+                await ToolCall(turn, entity.id).update(_NOT_RUN, status="failed")
+        for provider_id, call in waiting.items():
+            self._calls.inherit(provider_id, call)
+        if note.get("refused"):
+            raise StoppedError("refusal")
+        if not resuming.is_answered(own) or await turn.steers():
+            await self._converse(waiting)
+
+    async def _converse(self, waiting: dict[str, Entity]) -> None:
+        """`waiting` are the calls that another host left to be run."""
         turn, observer = self._turn, self._observer
-        for item in content.to_model(turn.blocks):
-            if isinstance(item, content.LeftOut):
-                await turn.tell(item[1:-1])
         listed = await asyncio.gather(*(server.tools(turn) for server in self._servers))
         toolset = FunctionToolset[Any](list({t.name: t for ts in listed for t in ts}.values()))
         refusals = self._resources.media_refused_until
@@ -86,8 +111,12 @@ class Answer:
         # Each attempt starts from the log, which has all that the one before it did.
         while True:
             entities = await self._context()
+            messages, waiting = (
+                resuming.continued(context.rebuild(entities, media_after), waiting),
+                {},
+            )
             try:
-                await self._attempt(context.rebuild(entities, media_after), toolset)
+                await self._attempt(messages, toolset)
                 if not await turn.steers():
                     break
             except SteeredError:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Final
 
 from acp_host.backends.errors import SpecError
-from acp_host.backends.model.providers import parse_models
+from acp_host.backends.model.providers import PROVIDERS, parse_models
 from acp_host.backends.model.resources import LOADER, Choice, Resources, off_loop
 from acp_host.codec import Json
 from acp_host.host.api.backend import Backend
@@ -81,6 +81,9 @@ class ModelBackend(Backend):
         if self.models:
             options.insert(1, _select("model", "Model", "model", {m: m for m in self.models}))
         self.config_options = options
+        # Or a turn could go on at a provider that its user never chose.
+        addresses = (os.environ.get(f"{each.prefix}_BASE_URL", "") for each in PROVIDERS.values())
+        self.resume_key = " ".join(addresses)
 
     @property
     def name(self) -> str:
@@ -93,6 +96,12 @@ class ModelBackend(Backend):
             yield Resources(session, stack)
 
     async def reply(self, turn: Turn) -> str | None:
+        return await self._answer(turn, resumed=False)
+
+    async def resume(self, turn: Turn) -> str | None:
+        return await self._answer(turn, resumed=True)
+
+    async def _answer(self, turn: Turn, resumed: bool) -> str | None:
         turn.steerable = True
         resources: Resources = turn.session.resource
         choice = Choice(None, self.context_window)
@@ -105,7 +114,7 @@ class ModelBackend(Backend):
         await off_loop(_load)
         from acp_host.backends.model.answer import Answer
 
-        return await Answer(self, turn, choice, await resources.mcp_servers()).run()
+        return await Answer(self, turn, choice, await resources.mcp_servers()).run(resumed)
 
 
 def _load() -> None:

@@ -6,11 +6,12 @@ entities made up that response, and their signatures and IDs. A note is this mod
 no change in pydantic-ai makes it unreadable, and without notes the context is still valid.
 
     {"format": 1, "provider_name": ..., "model_name": ..., "tokens": context size, "refused": bool,
+     "spent": {the turn's usage so far},
      "messages": [the IDs of the messages and thoughts that were streamed],
      "parts": [{"kind": "text" | "thinking" | "tool-call", "entity": ID, "signature": ...}]}
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Final
 
 from pydantic_ai.messages import (
@@ -81,18 +82,23 @@ def _picked(source: Json, names: Iterable[str]) -> Json:
     return {name: source[name] for name in names if name in source}
 
 
-def _note_in(entity: Entity) -> Json | None:
+def note_in(entity: Entity) -> Json | None:
     if entity.type != "note" or not entity.id.startswith(RESPONSE_NOTE):
         return None
     note = entity.update.get("value")
     return note if isinstance(note, dict) and note.get("format") == _FORMAT else None
 
 
+def provider_id(call: Entity, noted: Json, taken: Container[str] = ()) -> str:
+    given: str = noted.get("call", "")
+    return f"call_{call.seq}" if given in taken or identifier(given) != given else given
+
+
 def in_context(entities: Iterable[Entity]) -> list[Entity]:
     """What the model is to see."""
     kept: list[Entity] = []
     for entity in from_summary(entities):
-        if (note := _note_in(entity)) and note.get("refused"):
+        if (note := note_in(entity)) and note.get("refused"):
             # The protocol promises that a refused turn is not part of the next prompt.
             while kept and kept[-1].turn == entity.turn and kept[-1].type != "compaction":
                 kept.pop()
@@ -116,11 +122,11 @@ class _Builder:
         self._entities = {(entity.type, entity.id): entity for entity in entities}
         self._call_ids: set[str] = set()
         self._in_notes: set[str] = set()
-        for note in filter(None, map(_note_in, entities)):
+        for note in filter(None, map(note_in, entities)):
             self._in_notes.update(note["messages"], (p.get("entity") for p in note["parts"]))
 
     def add(self, entity: Entity) -> None:
-        if note := _note_in(entity):
+        if note := note_in(entity):
             self._add_noted(note)
         elif entity.type == "compaction":
             self.messages.append(ModelRequest([UserPromptPart(_SUMMARY.format(entity.text))]))
@@ -173,9 +179,7 @@ class _Builder:
     def _call(self, entity: Entity, noted: Json) -> tuple[ToolCallPart, ToolReturnPart]:
         fields = entity.update
         name = identifier(str(fields.get("name") or fields.get("kind") or "tool"))
-        call_id = noted.get("call", "")
-        if call_id in self._call_ids or identifier(call_id) != call_id:
-            call_id = f"call_{entity.seq}"
+        call_id = provider_id(entity, noted, self._call_ids)
         self._call_ids.add(call_id)
         given = fields.get("rawInput")
         args = given if isinstance(given, dict) else {"input": given} if given else {}

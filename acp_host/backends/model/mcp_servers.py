@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Final, TextIO, cast
+from urllib.parse import urlsplit
 
 import httpx2
 from mcp import Client, StdioServerParameters, types
@@ -18,11 +19,11 @@ from pydantic_ai.exceptions import ToolFailed
 
 from acp_host.backends import keeper
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
-from acp_host.backends.model.providers import is_loopback
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import objects
 from acp_host.host.api.turn import Session, Turn
+from acp_host.locations import is_loopback
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import without_controls
 
@@ -112,7 +113,7 @@ class McpServer:
             http = httpx2.AsyncClient(
                 headers=self._settings,
                 timeout=httpx2.Timeout(30, read=None),
-                trust_env=not is_loopback(url),
+                trust_env=not is_loopback(urlsplit(url).hostname),
             )
             stack.push_async_callback(http.aclose)
             return streamable_http_client(url, http_client=http, max_sse_event_size=None)

@@ -15,12 +15,20 @@ from acp_host.backends.model import compaction, context
 from acp_host.backends.model.content import to_block
 from acp_host.backends.model.tool_calls import REJECTED, ToolCalls
 from acp_host.backends.redaction import Redactor
+from acp_host.codec import Json
 from acp_host.conversation.events import text_block
 from acp_host.host.api.turn import Turn
 from acp_host.store.journal import new_id
 
 ASSUMED_WINDOW: Final = 32_000
 _CHUNKS: Final = {"text": "agent_message_chunk", "thinking": "agent_thought_chunk"}
+_COUNTS: Final = {
+    "inputTokens": "input_tokens",
+    "outputTokens": "output_tokens",
+    "thoughtTokens": "output_reasoning_tokens",
+    "cachedReadTokens": "cache_read_tokens",
+    "cachedWriteTokens": "cache_write_tokens",
+}
 _STOP_REASONS: Final = {"length": "max_tokens", "content_filter": "refusal"}
 
 
@@ -57,6 +65,7 @@ class Observer(AbstractCapability[Any]):
     async def before_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        await self._turn.checkpoint()
         if await self._turn.steers():
             raise SteeredError
         self.model, messages = request_context.model, request_context.messages
@@ -131,7 +140,7 @@ class Observer(AbstractCapability[Any]):
         ids = {call.tool_call_id: new_id("call") for call in calls}
         streamed = {key: (kind, "".join(texts)) for key, (kind, texts) in self._streamed.items()}
         # The note goes first, so that no crash leaves a call without the thought that led to it.
-        note = context.response_note(response, streamed, ids)
+        note = context.response_note(response, streamed, ids) | {"spent": self._turn.usage}
         await self._turn.remember(context.RESPONSE_NOTE + new_id("r"), note)
         for call in calls:
             await self._calls.announce(call, tools.get(call.tool_name), ids[call.tool_call_id])
@@ -143,20 +152,21 @@ class Observer(AbstractCapability[Any]):
 
     def account(self, response: ai.ModelResponse) -> None:
         """Add a response to the turn's usage, and refuse it if its stream ended too soon."""
-        usage = self._usage
-        usage.incr(response.usage)
-        self._turn.usage = {
-            "totalTokens": usage.total_tokens,
-            "inputTokens": usage.input_tokens,
-            "outputTokens": usage.output_tokens,
-            "thoughtTokens": usage.output_reasoning_tokens,
-            "cachedReadTokens": usage.cache_read_tokens,
-            "cachedWriteTokens": usage.cache_write_tokens,
-        }
+        self._usage.incr(response.usage)
+        self._report_usage()
         reason = response.finish_reason
         always_gives_reason = response.provider_name in ("anthropic", "openai")
         if reason is None and always_gives_reason and response.state != "suspended":
             raise ModelConnectionError(response.model_name or "", "The answer broke off")
+
+    def count_in(self, spent: Json) -> None:
+        """What the turn had used in another host."""
+        self._usage.incr(RunUsage(**{ours: spent.get(name, 0) for name, ours in _COUNTS.items()}))
+        self._report_usage()
+
+    def _report_usage(self) -> None:
+        counts = {name: getattr(self._usage, ours) for name, ours in _COUNTS.items()}
+        self._turn.usage = {"totalTokens": self._usage.total_tokens} | counts
 
     async def before_tool_execute(
         self, ctx: RunContext[Any], *, call: ai.ToolCallPart, tool_def: ToolDefinition, args: Any

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal
 from urllib.parse import urlsplit
 
 from acp_host.backends.errors import SpecError
+from acp_host.locations import is_loopback
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 
 if TYPE_CHECKING:
@@ -55,10 +56,6 @@ def parse_models(spec: str) -> list[str]:
     return models
 
 
-def is_loopback(url: str) -> bool:
-    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
-
-
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     """A model, and where one user's environment says that it is."""
@@ -100,7 +97,8 @@ class Endpoint:
 
         # A proxy has no business with a conversation that stays on this machine.
         http = httpx2.AsyncClient(
-            timeout=httpx2.Timeout(600, connect=10), trust_env=not is_loopback(self.url)
+            timeout=httpx2.Timeout(600, connect=10),
+            trust_env=not is_loopback(urlsplit(self.url).hostname),
         )
         # Given no key, the SDKs would send one from this process's environment.
         access: dict[str, Any] = {"base_url": self.url, "api_key": self.key or "none"}

@@ -9,6 +9,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from acp_host.backends.model.content import identifier, to_block
 from acp_host.backends.redaction import Redactor
+from acp_host.conversation.fold import REFUSALS, Entity
 from acp_host.host.api.output import ToolCall
 from acp_host.host.api.turn import Turn
 from acp_host.store.journal import new_id
@@ -30,6 +31,7 @@ class ToolCalls:
         # Each open call and its title, by the provider's ID.
         self._calls: dict[str, tuple[ToolCall, str]] = {}
         self._approved: set[str] = set()
+        self._refused: set[str] = set()  # before the turn was resumed
         self._asking = asyncio.Lock()  # one at a time, so that "always" covers those that wait
 
     async def announce(
@@ -42,12 +44,22 @@ class ToolCalls:
         arguments = self._secrets.clean(part.args_as_dict())
         await call.update(**display, name=part.tool_name, status="pending", raw_input=arguments)
 
+    def inherit(self, provider_id: str, call: Entity) -> None:
+        """Take up a call that another host announced, with any answer that it got."""
+        self._calls[provider_id] = ToolCall(self._turn, call.id), call.update["title"]
+        if (outcome := call.audit.get("permission")) in ("allow_once", "allow_always"):
+            self._approved.add(call.id)
+        elif outcome in REFUSALS:
+            self._refused.add(call.id)
+
     async def allows(self, part: BaseToolCallPart[Any], *, required: bool = False) -> bool:
         """Ask, unless that is settled. A tool that itself requires approval ignores the mode."""
         if part.tool_call_id not in self._calls:  # a call that a tool or a hook made
             await self.announce(part, None)
         call, title = self._calls[part.tool_call_id]
         turn, note = self._turn, _ALLOWED_NOTE + identifier(part.tool_name)
+        if call.id in self._refused:
+            return False
         async with self._asking:
             waived = turn.config.get("mode") == "auto" or part.tool_name in self._trusted
             if (waived and not required) or call.id in self._approved or await turn.recall(note):

@@ -40,8 +40,8 @@ class Link:
         if not self._process.stdin.is_closing():
             self._process.stdin.write(frame)
 
-    def start(self, method: str, params: Json, on_response: OnResponse) -> None:
-        """`on_response` runs before any later message is handled."""
+    def start(self, method: str, params: Json, on_response: OnResponse) -> int:
+        """Returns the request's ID. `on_response` runs before any later message is handled."""
         request_id, frame = self._waiting.add(method, params, on_response)
         if len(frame) > jsonrpc.MAX_FRAME_BYTES:
             why = f"The message is over the {jsonrpc.MAX_FRAME_BYTES:,}-byte limit"
@@ -49,6 +49,7 @@ class Link:
             on_response(jsonrpc.Response(request_id, None, RpcError(INVALID_REQUEST, why)))
         else:
             self.send(frame)
+        return request_id
 
     async def request(self, method: str, params: Json) -> Any:
         responses: asyncio.Queue[jsonrpc.Response] = asyncio.Queue()

@@ -5,7 +5,8 @@ from typing import Any, Final
 
 from acp_host.cli import describe
 from acp_host.cli.chat.console import Console, Query
-from acp_host.codec import Json, loads
+from acp_host.codec import Json
+from acp_host.conversation import asks, forms
 from acp_host.conversation.events import objects
 
 # "y" is never taken for "always", even where that is the only way to allow.
@@ -14,14 +15,6 @@ _WORDS: Final = {
     "allow_always": ("always",),
     "reject_once": ("n", "no", "reject", "deny"),
     "reject_always": ("never",),
-}
-_BOOLEANS: Final = {
-    **dict.fromkeys(("y", "yes", "true", "on"), True),
-    **dict.fromkeys(("n", "no", "false", "off"), False),
-}
-_LIMITS: Final = {
-    "string": ("minLength", "maxLength", " characters"),
-    "array": ("minItems", "maxItems", " choices"),
 }
 
 
@@ -48,40 +41,20 @@ async def permission(console: Console, params: Json) -> Json:
     option = await _read(console, Query("", tuple(choices)), parse)
     allows = str(option.get("kind")).startswith("allow")
     console.renderer.decision(params, str(option.get("name")), "green" if allows else "red")
-    return {"outcome": {"outcome": "selected", "optionId": option.get("optionId")}}
+    return asks.selection(option)
 
 
 async def form(console: Console, params: Json) -> Json:
-    schema = _object(params.get("requestedSchema"))
     content = {}
-    for name, field in _object(schema.get("properties")).items():
-        required = isinstance(schema.get("required"), list) and name in schema["required"]
-        if (value := await _field(console, name, _object(field), required)) is not None:
-            content[name] = value
+    for field in forms.fields_of(params):
+        if (value := await _field(console, field)) is not None:
+            content[field.name] = value
     # A form with no fields is a plain "go on?".
-    if not content and not await _read(console, Query("Go on? [y/n]"), boolean):
+    if not content and not await _read(console, Query("Go on? [y/n]"), forms.boolean):
         console.renderer.decision(params, "Declined", "red")
         return {"action": "decline"}
     console.renderer.decision(params, "Sent", "green")
     return {"action": "accept", "content": content}
-
-
-def boolean(text: str) -> bool:
-    if (value := _BOOLEANS.get(text.strip().casefold())) is None:
-        raise ValueError("Type yes or no.")
-    return value
-
-
-def pick(text: str, titles: dict[str, str]) -> str:
-    """The value that the user means by itself, by its title or by its number in the list."""
-    typed = text.strip()
-    if typed in titles:
-        return typed
-    for spellings in (titles, titles.values(), map(str, range(1, len(titles) + 1))):
-        for value, spelling in zip(titles, spellings, strict=True):
-            if spelling.casefold() == typed.casefold():
-                return value
-    raise ValueError(f"Choose from: {', '.join(titles)}.")
 
 
 async def _read[T](
@@ -97,63 +70,19 @@ async def _read[T](
     raise DismissedError
 
 
-async def _field(console: Console, name: str, field: Json, required: bool) -> Any:
-    kind, default = field.get("type"), field.get("default")
-    titles = _titles(_object(field.get("items")) if kind == "array" else field)
-    notes = {"boolean": ["y/n"], "array": ["separate with commas"]}.get(str(kind), [])
+async def _field(console: Console, field: forms.Field) -> Any:
+    default, title = field.default, field.title
+    notes = {"boolean": ["y/n"], "array": ["separate with commas"]}.get(field.kind, [])
     if default is not None:
         notes.append(f"Enter for {describe.plain(default)}")
-    elif not required:
+    elif not field.required:
         notes.append("Enter to skip")
-    title = str(field.get("title") or name)
-    label = " - ".join(filter(None, [title, str(field.get("description") or "")]))
+    label = " - ".join(filter(None, [title, str(field.schema.get("description") or "")]))
     query = Query(
         f"{label} ({'; '.join(notes)})" if notes else label,
-        tuple(f"[{number}] {text}" for number, text in enumerate(titles.values(), 1)),
+        tuple(f"[{number}] {text}" for number, text in enumerate(field.choices.values(), 1)),
     )
-
-    def parse(text: str) -> Any:
-        return _within_limits(_value(text, kind, titles), field) if text.strip() else default
-
-    value = await _read(console, query, parse, blank_counts=default is not None or not required)
+    value = await _read(console, query, field.read, default is not None or not field.required)
     if value is not None:
         console.page.block(describe.plain({title: value}), "", "│ ")
     return value
-
-
-def _titles(field: Json) -> dict[str, str]:
-    if isinstance(field.get("enum"), list):
-        return {str(value): str(value) for value in field["enum"]}
-    titled = objects(field.get("oneOf") or field.get("anyOf"))
-    return {str(each.get("const")): str(each.get("title", each.get("const"))) for each in titled}
-
-
-def _value(text: str, kind: Any, titles: dict[str, str]) -> Any:
-    if kind == "boolean":
-        return boolean(text)
-    if kind == "array":
-        parts = filter(None, map(str.strip, text.split(",")))
-        return list(dict.fromkeys(pick(part, titles) if titles else part for part in parts))
-    if kind in ("integer", "number"):
-        try:
-            number = loads(text)
-        except ValueError:
-            number = None
-        if type(number) is not int and (kind == "integer" or type(number) is not float):
-            raise ValueError("Type a whole number." if kind == "integer" else "Type a number.")
-        return number
-    return pick(text, titles) if titles else text
-
-
-def _within_limits(value: Any, field: Json) -> Any:
-    lowest, highest, unit = _LIMITS.get(str(field.get("type")), ("minimum", "maximum", ""))
-    size = len(value) if isinstance(value, str | list) else value
-    if isinstance(low := field.get(lowest), int | float) and size < low:
-        raise ValueError(f"Give at least {low}{unit}.")
-    if isinstance(high := field.get(highest), int | float) and size > high:
-        raise ValueError(f"Give at most {high}{unit}.")
-    return value
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}

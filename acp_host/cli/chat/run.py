@@ -1,42 +1,24 @@
 """`chat` from start to end: the host, the session to open, the input, and leaving."""
 
 import asyncio
-import os.path
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
 import click
 
-from acp_host.cli.chat import slash
+from acp_host.cli.chat import opening, slash
 from acp_host.cli.chat.console import Console, LineConsole
 from acp_host.cli.chat.link import Link
+from acp_host.cli.chat.plan import Plan
 from acp_host.cli.chat.session import ChatSession
 from acp_host.cli.page import is_screen, paint
 from acp_host.cli.terminal import safe_line
-from acp_host.codec import Json
-from acp_host.conversation.events import ID_PREFIX_META
 from acp_host.protocol.errors import RpcError
 from acp_host.render.wording import visible
 
-_SHOWN_CANDIDATES: Final = 5
 _LAST_WORDS_TIMEOUT: Final = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    command: list[str]
-    directory: str | None  # to start it in, if not this one
-    cwd: str
-    max_protocol: int
-    prefix: str | None  # of the session to reopen
-    latest: bool
-    is_local: bool
-    ends_with_us: bool  # whether the host stops when its client leaves
-    way_back: Callable[[str], str]  # the command that reopens a session
 
 
 async def run(plan: Plan) -> int:
@@ -85,7 +67,7 @@ class _Chat:
             await asyncio.wait([errors], timeout=_LAST_WORDS_TIMEOUT)
         self._console.finish()
         if not self._initialized and self._early_errors and not self._interrupted:
-            raise self._start_failure(host_status)
+            raise opening.start_failure("".join(self._early_errors), host_status)
         try:
             for task in done:
                 task.result()
@@ -123,14 +105,7 @@ class _Chat:
             await console.changed.until(lambda: not session.running or session.questions)
 
     async def _open(self) -> None:
-        plan, console = self._plan, self._console
-        row: Json = {"cwd": plan.cwd}
-        if plan.prefix is not None:
-            row = await self._named(plan.prefix)
-        elif plan.latest:
-            row = await self._latest(row["cwd"])
-        if plan.is_local and not os.path.isdir(row["cwd"]):  # the project was moved
-            row["cwd"] = plan.cwd
+        console, row = self._console, await opening.find_session(self._link, self._plan)
         if console.echoes:
             console.page.line((row.get("title") or "acp-host chat", "bold"))
         if reopened := row.get("sessionId"):
@@ -143,43 +118,6 @@ class _Chat:
     def _say_where(self, session_id: str, cwd: str) -> None:
         if self._console.echoes:
             self._console.page.line((session_id, "cyan"), (f" · {cwd}", "dim"))
-
-    async def _sessions(self, **params: Any) -> AsyncIterator[Json]:
-        """Asked of the host, whose database may be on another machine."""
-        while True:
-            page = await self._link.request("session/list", params)
-            for row in page["sessions"]:
-                yield row
-            if not page.get("nextCursor"):
-                return
-            params["cursor"] = page["nextCursor"]
-
-    async def _named(self, prefix: str) -> Json:
-        typed, found = prefix.strip(), []
-        async for row in self._sessions(archived="include", _meta={ID_PREFIX_META: typed}):
-            if row["sessionId"] == typed:
-                return row
-            if typed:
-                found.append(row)
-        if len(found) == 1:
-            return found[0]
-        names = ", ".join(row["sessionId"] for row in found[:_SHOWN_CANDIDATES])
-        why = f"Several sessions begin with {prefix!r}, such as {names}"
-        raise click.ClickException(safe_line(why if found else f"There is no session {prefix!r}"))
-
-    async def _latest(self, cwd: str) -> Json:
-        # One with no title has had no prompt, so there is nothing in it to continue.
-        async for row in self._sessions(cwd=cwd):
-            if row.get("title"):
-                return row
-        why = f"There is no session to continue in {cwd}"
-        async for row in self._sessions():
-            if row.get("title"):
-                why += (
-                    f". The latest is in {row['cwd']}:\n  {self._plan.way_back(row['sessionId'])}"
-                )
-                break
-        raise click.ClickException(visible(why))
 
     def _catch_signals(self) -> None:
         loop = asyncio.get_running_loop()
@@ -200,14 +138,6 @@ class _Chat:
             self._console.say(text)
         else:
             self._early_errors.append(text)
-
-    def _start_failure(self, status: int | None) -> click.ClickException:
-        """The host's own error, without its advice on how to use `stdio`."""
-        text = "".join(self._early_errors)
-        if text.startswith(("Usage:", "Error: ")):
-            text = text.partition("Error: ")[2]
-        failure = click.UsageError if status == click.UsageError.exit_code else click.ClickException
-        return failure(visible(text).strip())
 
     def _say_way_back(self, unfinished: bool) -> None:
         if self._session.id:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Final
 
-from acp_host.cli.chat.questions import boolean, pick
 from acp_host.cli.chat.session import ChatSession
 from acp_host.codec import Json
 from acp_host.conversation.config import choices
 from acp_host.conversation.events import text_of
+from acp_host.conversation.forms import boolean, pick
 from acp_host.conversation.state import PREVIEW
 from acp_host.protocol import requests
 from acp_host.render.wording import visible

@@ -25,6 +25,7 @@ class Backend:
     cancel_deadline: float = 2.0  # seconds that a cancelled `reply` has to stop
     # For wrapped agents: `call` gets all that the host does not serve, and `open` a `RelaySession`.
     relays: bool = False
+    resume_key: str = ""  # a turn is resumed only by a backend with the same name and this too
 
     @property
     def name(self) -> str:
@@ -34,6 +35,13 @@ class Backend:
     async def reply(self, turn: Turn) -> str | None:
         """Answer one prompt. Return a stop reason, or None for "end_turn"."""
         raise NotImplementedError(f"{type(self).__name__} has no reply method")
+
+    async def resume(self, turn: Turn) -> str | None:
+        """Go on with a turn whose host has stopped or died. Without this hook, the turn fails.
+
+        `turn.session.history()` has what it did. Calls that were running have been ended.
+        """
+        raise NotImplementedError
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
         """Entered when the host starts, and left when it stops."""

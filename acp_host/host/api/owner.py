@@ -54,6 +54,9 @@ class Owner(Protocol):
     def steer(self, prompt: Held, actor: str | None) -> None:
         """Make a held prompt a message of the running turn."""
 
+    async def checkpoint(self) -> None:
+        """Never returns, if the turn is to go on in another host."""
+
     async def until(self, check: Callable[[], object]) -> None:
         """Wait for a condition, which is checked after each commit."""
 

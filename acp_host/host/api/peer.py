@@ -110,6 +110,7 @@ class Peer:
         self.standing: dict[str, tuple[str, Json]] = {}
         self.outbox = outbox
         self.initialized = False  # until then, nothing may be sent to it
+        self.returns = False  # whether it is our relay, which goes on over a new connection
         self.listening = True  # until its input ends
         self.closed = asyncio.Event()  # set once its last request is done with
         self._early: list[bytes] = []

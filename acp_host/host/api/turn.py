@@ -134,7 +134,15 @@ class Turn(Output):
     message_id: str  # the prompt's
     number: int  # from 1
 
-    def __init__(self, owner: Owner, blocks: list[Json], actor: str | None, extra: Json) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        blocks: list[Json],
+        actor: str | None,
+        extra: Json,
+        before: int | None = None,
+    ) -> None:
+        """`before` is the last event before a turn that is already in the log."""
         super().__init__(owner)
         self.actor = actor
         self.extra = extra  # the prompt's `_meta`, and fields that the host does not know
@@ -146,7 +154,7 @@ class Turn(Output):
         self.steerable: bool | None = None
         self.offered: dict[str, Steer] = {}  # for the host: sent to an agent that has yet to answer
         self._blocks = blocks
-        self._before = owner.journal.state.head
+        self._before = owner.journal.state.head if before is None else before
 
     @property
     def peer(self) -> Peer | None:
@@ -169,6 +177,11 @@ class Turn(Output):
         With `notes`, what the backend kept through `remember` is there too, in its place.
         """
         return await self._history(self._before, after, notes)
+
+    async def checkpoint(self) -> None:
+        """Say that `Backend.resume` could go on from here, where a draining host then stops."""
+        await self._check()
+        await self._owner.checkpoint()
 
     async def steers(self) -> list[Steer]:
         """Take what users have said to this turn since the last call. It does not wait for any."""

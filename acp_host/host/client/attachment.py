@@ -4,6 +4,8 @@ It reacts to committed events alone, so it behaves alike whichever process wrote
 """
 
 import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Final
 
@@ -17,7 +19,7 @@ from acp_host.host.api.peer import Peer
 from acp_host.host.client import replay, trust
 from acp_host.host.client.call import Call
 from acp_host.host.session.hosted import HostedSession
-from acp_host.protocol import errors, to_v1
+from acp_host.protocol import errors, reconnecting, to_v1
 from acp_host.protocol.dialect import Dialect, SharedFrames
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import RpcError
@@ -30,6 +32,8 @@ from acp_host.tasks import logger
 _RETRY_DELAY: Final = 0.5
 _FOR_THE_AGENT: Final = {"additional_directories", "system_prompt"}
 _IN_SETUP: Final = ("config_option_update", "available_commands_update")
+_KEPT_TRACK_OF: Final = ("subagent_update", Fact.CHILD, Fact.INSERTED)
+_UNMARKED: Final = nullcontext()
 
 
 class Attachment:
@@ -62,10 +66,11 @@ class Attachment:
         self._cursor = 0
         self._streaming = False
         self._leaving = False
+        self._in_batch = False
         self._setup_seq = 0
         self._catching_up: asyncio.Task[None] | None = None
         self._asking: dict[str, int] = {}  # ask ID -> request ID
-        self._queue: list[Json] = []  # as last sent
+        self._queue: list[Json] | None = []  # as last sent
         self._visits: set[str] = set()  # the URL elicitations that it has accepted
         hosted.attach(self)
 
@@ -73,6 +78,10 @@ class Attachment:
     def present(self) -> bool:
         """Whether someone is there to watch the work and answer questions."""
         return self.peer.listening and not self._leaving and not self.peer.caller.read_only
+
+    @property
+    def is_up_to_date(self) -> bool:
+        return self._cursor >= self.hosted.state.head
 
     @property
     def unfinished_prompts(self) -> list[str]:
@@ -175,6 +184,25 @@ class Attachment:
             self.passed.discard(ask_id)
             self._ask(ask_id)
 
+    def recall(self, entry: Entry) -> None:
+        """Learn of an entry that the client was sent on an earlier connection."""
+        self.dialect.live(entry, {})
+        if isinstance(entry, Event) and entry.kind in _KEPT_TRACK_OF:
+            self._react(entry)
+
+    async def go_on(
+        self, call: Call, after: int, notice: Callable[[Entry], None], result: Callable[[], Json]
+    ) -> None:
+        """Send what the client has missed, as if it had stayed. `notice` sees each entry first."""
+        self._cursor, self._queue = after, None
+        await self._read_log(self.hosted.state.head, notice=notice)
+        for ask_id, ask in self.hosted.state.asked.items():
+            if ask_id not in self._asking and ask["seq"] <= self._cursor:
+                self._ask(ask_id)
+        call.respond(result())
+        if not self.detached:
+            self._join()
+
     def offer(self, entries: list[Entry], shared: SharedFrames) -> None:
         """Take newly committed entries, or leave them in the log if the client is behind."""
         if self._streaming and not self._catching_up:
@@ -213,16 +241,36 @@ class Attachment:
         for prompt_id in list(self.prompts):
             self._drop_prompt(prompt_id, "cancelled")
         if self._announced.get(self.hosted.id) is self:
-            del self._announced[self.hosted.id]
+            with self._batch():
+                del self._announced[self.hosted.id]
         self.hosted.detach(self)
 
     def _answer_setup(self, call: Call, state: State, result: Json) -> None:
-        call.respond(self.dialect.setup(state) | result)
-        self._put(self.dialect.after_setup(state))
-        self._put(trust.unused_servers_notice(self.dialect, self._unused_servers, not state.turns))
+        with self._batch():
+            call.respond(self.dialect.setup(state) | result)
+            self._put(self.dialect.after_setup(state))
+            unused = self._unused_servers
+            self._put(trust.unused_servers_notice(self.dialect, unused, not state.turns))
+        self._join()
+
+    def _join(self) -> None:
         self._announced[self.hosted.id] = self
         self._send_queue()
         self._stream()
+
+    def _batch(self) -> AbstractContextManager[None]:
+        """Frames that a relay must pass on all or none of."""
+        return self._marked() if self.peer.returns and not self._in_batch else _UNMARKED
+
+    @contextmanager
+    def _marked(self) -> Iterator[None]:
+        self._in_batch = True
+        self._put(reconnecting.BEGIN)
+        try:
+            yield
+        finally:
+            self._in_batch = False
+            self._put(reconnecting.end(self.hosted.id, None if self.detached else self._cursor))
 
     def _send_queue(self) -> None:
         if "queue" in self.dialect.features:
@@ -251,25 +299,31 @@ class Attachment:
         except StoreError:
             await anyio.sleep(_RETRY_DELAY)
 
-    async def _read_log(self, until: int, silently: bool = False) -> None:
+    async def _read_log(
+        self, until: int, silently: bool = False, notice: Callable[[Entry], None] | None = None
+    ) -> None:
         reader = LogReader(self.hosted.key, self._cursor)
         while self._cursor < until and not self.detached:
             async with self.peer.outbox.turn():
                 entries = await self.hosted.store.reading(partial(reader.page, until=until))
             if not entries:
                 raise StoreError(f"The log of session {self.hosted.id} has lost its events")
+            if notice:
+                for entry in entries:
+                    notice(entry)
             self._deliver(entries, {}, silently)
             self.hosted.changed.notify()
 
     def _deliver(self, entries: list[Entry], shared: SharedFrames, silently: bool = False) -> None:
-        for entry in entries:
-            self._cursor = entry.last_seq
-            if not silently and not (entry.seq <= self._setup_seq and self._was_in_setup(entry)):
-                self._put(self.dialect.live(entry, shared))
-            if not isinstance(entry, Run):
-                self._react(entry)
-                if self.detached:
-                    return
+        with self._batch():
+            for entry in entries:
+                self._cursor = entry.last_seq
+                if not (silently or (entry.seq <= self._setup_seq and self._was_in_setup(entry))):
+                    self._put(self.dialect.live(entry, shared))
+                if not isinstance(entry, Run):
+                    self._react(entry)
+                    if self.detached:
+                        return
 
     def _was_in_setup(self, entry: Entry) -> bool:
         """Whether the answer to `session/new` has said all that an earlier event says."""
@@ -347,6 +401,7 @@ class Attachment:
             self.passed.add(ask_id)
         else:
             answered = partial(self._answered, ask_id, ask)
+            params |= {reconnecting.ASK_ID: ask_id} if self.peer.returns else {}
             self._asking[ask_id] = self.peer.start_request(
                 ask["method"], params, self.hosted.id, answered
             )

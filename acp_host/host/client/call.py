@@ -29,14 +29,15 @@ class Call:
     def respond(self, result: Any) -> None:
         if isinstance(self.message, Request) and not self.done:
             self._outbox.put(result_frame(self.message.id, result), self.route)
-        self._finish()
+        self.forget()
 
     def fail(self, error: RpcError) -> None:
         if isinstance(self.message, Request) and not self.done:
             self._outbox.put(error_frame(self.message.id, error), self.route)
-        self._finish()
+        self.forget()
 
-    def _finish(self) -> None:
+    def forget(self) -> None:
+        """End it, with no answer if it has had none."""
         if not self.done:
             self.done = True
             self._on_done(self)

@@ -66,6 +66,12 @@ class Connection(ClientState):
         """Whether any message from the client has yet to take effect or be answered."""
         return bool(self._calls)
 
+    @property
+    def can_leave(self) -> bool:
+        """Whether another host could serve it as well from here on."""
+        settled = (a.is_up_to_date and not a.hosted.runner for a in self.attachments.values())
+        return not self._tasks and all(settled)
+
     async def receive(self, message: Message) -> None:
         """Take one message. Waits only during the handshake, or if the client is far ahead."""
         if isinstance(message, Response):
@@ -73,21 +79,21 @@ class Connection(ClientState):
         elif isinstance(message, Malformed):
             self.peer.outbox.put(error_frame(message.id, message.error))
         elif message.method == "initialize" and isinstance(message, Request):
-            call = self._open(message)
+            call = self.open(message)
             await self._guarded(call, self._initialize(call))
         elif not self.version:
-            self._open(message).fail(RpcError(errors.INVALID_REQUEST, "Send initialize first"))
+            self.open(message).fail(RpcError(errors.INVALID_REQUEST, "Send initialize first"))
         elif excess := self._excess(message):
             why = f"This connection already has {excess} in progress"
-            self._open(message).fail(RpcError(errors.OVERLOADED, why))
+            self.open(message).fail(RpcError(errors.OVERLOADED, why))
         elif message.method == "$/cancel_request":
             self._cancel_request(message.params)
-            self._open(message).respond({})
+            self.open(message).respond({})
         else:
             self._settled |= isinstance(message, Request)
             if message.size > _LARGE:  # parsing it held up other sessions, and so will logging it
                 await asyncio.sleep(_BREATH)
-            call = self._open(message)
+            call = self.open(message)
             self._in_line(call, methods.dispatch(self, call))
             await self._slow_down()
         if self.peer.outbox.overflowing:
@@ -150,7 +156,7 @@ class Connection(ClientState):
             self.ended = True
             self._changed.notify()
 
-    def _open(self, message: Any) -> Call:
+    def open(self, message: Request | Notification) -> Call:
         def done(call: Call) -> None:
             self._calls.discard(call)
             self._call_bytes -= message.size
@@ -233,6 +239,8 @@ class Connection(ClientState):
         self.peer.backend_names, self.backend_agent = names, capabilities.agent
         if names and self.peer.caller.local:
             self._node.on_named(names[0])
+        if capabilities.agent:
+            self._node.tasks.spawn(self._node.cluster.describe(names=names))
         self.capabilities = trust.offered_to(self.peer.caller, capabilities)
         call.respond(self.capabilities.as_result(version, self.peer.client))
         self.peer.greeted()

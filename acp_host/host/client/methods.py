@@ -8,11 +8,21 @@ from acp_host.conversation import commands
 from acp_host.conversation.config import mode_option
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.peer import Peer
-from acp_host.host.client import adoption, listing, opening, options, passing, prompting, rewinding
+from acp_host.host.client import (
+    adoption,
+    listing,
+    opening,
+    options,
+    passing,
+    prompting,
+    reattaching,
+    rewinding,
+)
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
 from acp_host.protocol import errors, requests
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
+from acp_host.protocol.reconnecting import REATTACH
 from acp_host.store.errors import UnknownSessionError
 
 Handler = Callable[[ClientState, Call], Awaitable[Any]]
@@ -60,6 +70,8 @@ async def _set_mode(connection: ClientState, call: Call) -> Json | None:
         return await attachment.submit(commands.Configure(values, request.extra))
     if not connection.lenient:
         raise RpcError(INVALID_PARAMS, "This session has no modes")
+    if connection.policy:
+        connection.policy.check_mode(request.mode_id)
     await passing.pass_on(connection, call)
     return None
 
@@ -198,6 +210,7 @@ _SHARED: Final[dict[str, Handler]] = {
     "session/rewind": rewinding.rewind,
     requests.ADAPTERS_REWIND: rewinding.rewind_as_adapters_do,
     requests.PROMPTS: rewinding.prompts,
+    REATTACH: reattaching.reattach,
     "session/cancel": _cancel,
     "session/set_config_option": _set_config_option,
     "session/set_title": _set_title,
@@ -230,6 +243,7 @@ _READING: Final = frozenset(
         "session/status",
         "session/options",
         requests.PROMPTS,
+        REATTACH,
     }
 )
 # Their responses travel on the connection's stream, even when the session is open.

@@ -21,7 +21,8 @@ from acp_host.store.journal import new_id
 
 async def prompt(connection: ClientState, call: Call) -> None:
     if connection.version == 1:
-        request, key, steers = requests.Prompt.read(call.params, connection.lenient), None, False
+        request, steers = requests.Prompt.read(call.params, connection.lenient), False
+        key = request.idempotency_key if connection.peer.returns else None
     else:
         request = requests.PromptV2.read(call.params, connection.lenient)
         key, steers = request.idempotency_key, _steers(connection, request)
@@ -31,6 +32,8 @@ async def prompt(connection: ClientState, call: Call) -> None:
     first = (await _submit(attachment, commands.Prompt(held, call.overtaken)))["promptId"]
     if first != held["promptId"]:
         assert key
+        if connection.version == 1:  # it was still on its way when the relay connected again
+            raise RpcError(errors.INTERNAL_ERROR, "The prompt has arrived. Load the session again")
         call.prompt_id = first
         attachment.retries.append(first)
         connection.apart(call, _share_outcome(attachment, first, key))

@@ -17,6 +17,7 @@ from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Agent, Capabilities
 from acp_host.protocol.dialect import Dialect
 from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.protocol.jsonrpc import Notification, Request
 from acp_host.store import agents
 from acp_host.store.errors import UnknownSessionError
 
@@ -25,6 +26,7 @@ class ClientState(ABC):
     def __init__(self, node: Node, sessions: Registry, peer: Peer) -> None:
         self.host_id = node.id
         self.backend = node.backend
+        self.policy = node.policy
         self.store = node.store
         self.sessions = sessions
         self.peer = peer
@@ -64,6 +66,10 @@ class ClientState(ABC):
     def attach(self, hosted: HostedSession) -> Attachment:
         dialect, listed = self.dialect_for(hosted.id), self.agent_sessions.importing
         return Attachment(hosted, self.peer, dialect, self.attachments, self.lenient, listed)
+
+    @abstractmethod
+    def open(self, message: Request | Notification) -> Call:
+        """Begin a call, which counts as in progress until it is answered."""
 
     @abstractmethod
     def apart(self, call: Call, work: Coroutine[Any, Any, Any]) -> asyncio.Task[None]:

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Final
 
 from acp_host.store import coordination
-from acp_host.store.coordination import Observation, Presence
+from acp_host.store.coordination import NOBODY, Observation, Presence
 from acp_host.store.database import Connection, Database
 from acp_host.store.errors import StoreError
 from acp_host.store.watcher import TICK
@@ -74,7 +74,8 @@ class Liveness:
         if seen.signs_of_life != self._signs:
             self._signs, self._since = seen.signs_of_life, heartbeat.clock
         silence = max(0.0, before - self._since)
-        dead = seen.busy and seen.holder and silence >= heartbeat.patience(seen.holder_has_lock)
+        patience = 0 if seen.holder == NOBODY else heartbeat.patience(seen.holder_has_lock)
+        dead = seen.busy and seen.holder and silence >= patience
         self.abandoned = seen if dead else None
 
         # A host that is reconnecting still has its clients, and they their say in a question.

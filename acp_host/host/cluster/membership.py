@@ -42,6 +42,8 @@ class Cluster:
         self._store = store
         self._database = store.database
         self._info = info
+        self._facts: Json = {"pid": os.getpid(), "machine": platform.node(), "version": __version__}
+        self._facts["startedAt"] = int(time() * 1000)
         self._joined = False
         self._unsaved: dict[int, Callable[[], Presence]] = {}
         self._saved: dict[int, Presence] = {}
@@ -62,8 +64,17 @@ class Cluster:
         with suppress(StoreError):  # a database that cannot be written can still be replayed
             await self.join()
 
+    async def describe(self, **news: object) -> None:
+        """Add to what other processes know of this one."""
+        if not news.items() <= self._facts.items():
+            self._facts |= news
+            info = self._facts | self._info()
+            with suppress(StoreError):
+                await self._store.writing(lambda c: coordination.describe(c, self.host_id, info))
+
     async def leave(self) -> None:
-        self._store.watcher.on_tick = lambda: None
+        if self.changes:
+            self._store.watcher.on_tick = lambda: None
         if self._joined:
             with suppress(StoreError):
                 await self._store.writing(lambda conn: coordination.leave(conn, self.host_id))
@@ -151,13 +162,7 @@ class Cluster:
 
     def _register(self, conn: Connection) -> None:
         self._database.hold_lock(self.host_id)
-        info = {
-            "pid": os.getpid(),
-            "machine": platform.node(),
-            "version": __version__,
-            "startedAt": int(time() * 1000),
-        }
-        coordination.join(self._database, conn, self.host_id, info | self._info())
+        coordination.join(self._database, conn, self.host_id, self._facts | self._info())
         self._joined = True
 
     def start_beating(self, has_work: Callable[[], bool], on_return: Callable[[], None]) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from acp_host.host.api.backend import Backend
 from acp_host.host.cluster.membership import Cluster
+from acp_host.host.cluster.notifier import Notifier
+from acp_host.host.policy.policy import Policy
 from acp_host.store.store import Store
 from acp_host.tasks import Signal, Tasks
 
@@ -18,8 +20,13 @@ class Node:
     tasks: Tasks
     changed: Signal  # a connection has come or gone, or work has ended
     stopping: bool
+    draining: bool  # it begins no turn, and takes no session from another host
+    policy: Policy | None
+    notifier: Notifier
+    resumes: str | None  # a digest of the backend, if it can go on with another host's turns
     on_named: Callable[[str], None]  # told the backend's name when this machine's user connects
     max_protocol: int
     unattended: float
+    wait: float
     cancel_deadline: float
     stall_timeout: float

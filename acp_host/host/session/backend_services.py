@@ -1,22 +1,27 @@
 """What the owner of a session does for its backend: the `Owner` behind a `Turn` or a `Session`."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Final
 
 from cachetools import FIFOCache
 
 from acp_host.codec import Json
-from acp_host.conversation import facts, queue, turns
+from acp_host.conversation import asks, facts, queue, subjects, turns
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.turn import Reply, Turn
+from acp_host.host.cluster.node import Node
+from acp_host.host.policy.policy import Decision, Policy
+from acp_host.host.policy.rules import PermissionRequest
 from acp_host.host.session import belonging
 from acp_host.host.session.client_calls import ClientCalls
 from acp_host.host.session.inbox import Inbox
 from acp_host.host.session.questions import Questions
 from acp_host.host.session.shared import SharedSession
-from acp_host.store import agents
+from acp_host.store import agents, history
 from acp_host.store.database import Connection
 from acp_host.store.journal import Journal
 from acp_host.tasks import Signal
@@ -27,6 +32,7 @@ _RECENT_KEYS: Final = 256
 class BackendServices:
     def __init__(
         self,
+        node: Node,
         shared: SharedSession,
         inbox: Inbox,
         journal: Journal,
@@ -35,9 +41,12 @@ class BackendServices:
     ) -> None:
         self.journal = journal
         self.turn: Turn | None = None
-        self.questions = Questions(journal, changed, self.report_state)
+        self.is_at_checkpoint = False
+        decide = partial(self._decide, node.policy) if node.policy else None
+        self.questions = Questions(journal, changed, self.report_state, decide)
         # The prompts that have begun, but are maybe not yet committed, by idempotency key.
         self.recent_keys: FIFOCache[str, str] = FIFOCache(_RECENT_KEYS)
+        self._node = node
         self._shared = shared
         self._calls = ClientCalls(shared, inbox, journal)
         self._enqueue = enqueue
@@ -64,6 +73,29 @@ class BackendServices:
 
     async def ask(self, method: str, params: Json, outlives_turn: bool) -> Json:
         return await self.questions.ask(method, params, outlives_turn)
+
+    async def _decide(self, policy: Policy, params: Json) -> Decision | None:
+        state, call = self.journal.state, None
+        user = (self.turn and self.turn.actor) or state.owner
+        if about := asks.call_asked_about(params):
+            await self.journal.flush()
+            call = await self.read(lambda conn, session: history.find(conn, session, about))
+        whole = subjects.with_call(params, call)
+        where: Json = {
+            "session_id": self.session_id,
+            "cwd": state.cwd,
+            "user": user,
+            "params": whole,
+        }
+        return await policy.decide(PermissionRequest(**asdict(subjects.subject_of(whole)) | where))
+
+    async def checkpoint(self) -> None:
+        if self._node.draining and self.journal.state.resumable:
+            self.is_at_checkpoint = True
+            try:
+                await asyncio.Future()
+            finally:
+                self.is_at_checkpoint = False
 
     def offers(self, method: str) -> bool:
         return self._calls.provider(method, self.turn) is not None

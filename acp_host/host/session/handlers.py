@@ -9,12 +9,11 @@ from typing import Any
 
 from acp_host.codec import Json
 from acp_host.conversation import commands, queue, rewinds
-from acp_host.conversation.config import check_value, config_update, with_values
 from acp_host.conversation.events import Fact
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.containment import contained
 from acp_host.host.api.relay_session import RelaySession, relayed
-from acp_host.host.session import belonging
+from acp_host.host.session import belonging, configuring
 from acp_host.host.session.runner import Runner
 from acp_host.host.session.shared import Subscriber
 from acp_host.protocol import errors
@@ -42,13 +41,16 @@ async def run(
             in_time = (each for each in prompt_ids if each not in too_late)
             journal.add_all(dropped := queue.drops(runner.state, in_time, "withdrawn", actor))
             return {"withdrawn": bool(dropped)}
+        case commands.Cancel(turn=int(meant)) if meant != runner.state.turns:
+            return {"late": True}
         case commands.Cancel(extra):
             runner.cancel(actor)
             # Even with no turn: the agent may be at work that nothing has told the host of.
             if isinstance(session := runner.lifetime.session, RelaySession):
                 await runner.backend.notified(session, "session/cancel", extra)
         case commands.Answer():
-            runner.questions.answer(command, actor)
+            runner.attendance.reset()
+            return {"late": not runner.questions.answer(command, actor)}
         case commands.Adjust(settings):
             belonging.adjust(journal, runner.backend, actor, settings)
         case commands.Prepare():
@@ -121,6 +123,7 @@ async def _prompt(runner: Runner, command: commands.Prompt, actor: str) -> Json:
             return {"promptId": None}
         if why := queue.refusal(runner.state, command.prompt):
             raise RpcError(errors.OVERLOADED, why)
+        runner.attendance.reset()
         runner.enqueue(command, actor)
         prompt_id = command.prompt["promptId"]
     held = runner.state.held.get(prompt_id)
@@ -148,28 +151,15 @@ async def _rewind(runner: Runner, prompt_id: str, actor: str) -> Json:
 async def _configure(
     runner: Runner, command: commands.Configure, actor: str, origin: Subscriber | None
 ) -> Json:
-    backend, result = runner.backend, Json()
+    result = Json()
     # Only a prompt hands a session over. Until then its options are the other backend's.
     is_foreign = origin and not await belonging.belongs(runner.shared, origin.peer.backend_names)
     for config_id, value in command.values.items():
         session = None if is_foreign else await runner.backend_session(origin)
-        if session and backend.relays:
-            params = {**command.extra, "configId": config_id, "value": value}
-            runner.journal.chooser = actor
-            try:
-                result = await backend.call(session, "session/set_config_option", params)
-            finally:
-                runner.journal.chooser = None
-            await runner.ready()
-            options = result.pop("configOptions")
-        else:
-            with errors.as_invalid_params():
-                check_value(runner.state.config_options, config_id, value)
-            if session:
-                await backend.configure(session, config_id, value)
-            await runner.ready()
-            options = with_values(runner.state.config_options, {config_id: value})
-        runner.journal.add(config_update(options), actor)
+        params = {**command.extra, "configId": config_id, "value": value}
+        result = await configuring.choose(
+            runner.node, runner.journal, session, params, actor, runner.ready
+        )
     return result
 
 

@@ -11,18 +11,20 @@ import anyio
 
 from acp_host.codec import Json
 from acp_host.conversation import commands
+from acp_host.conversation.events import member
+from acp_host.conversation.resuming import Verdict
 from acp_host.conversation.state import State
 from acp_host.host.api import endings
 from acp_host.host.cluster.membership import Survey
 from acp_host.host.cluster.node import Node
-from acp_host.host.session import belonging, handlers
+from acp_host.host.session import belonging, handlers, resumption
 from acp_host.host.session.inbox import Inbox
 from acp_host.host.session.remote_calls import RemoteCalls
 from acp_host.host.session.runner import Runner
 from acp_host.host.session.shared import Directory, SharedSession, Subscriber
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.store.append import Tip
-from acp_host.store.coordination import Observation
+from acp_host.store.coordination import NOBODY, Observation
 from acp_host.store.errors import ConflictError, StoreError
 
 _RETRY_DELAY: Final = 0.25
@@ -47,6 +49,7 @@ class HostedSession(SharedSession):
         self._submitting: Counter[Subscriber | None] = Counter()
         self._outage: StoreError | None = None
         self._mending = False
+        self._is_prompted = False  # through the inbox, by a process that has no backend
 
     @property
     def is_open(self) -> bool:
@@ -57,7 +60,7 @@ class HostedSession(SharedSession):
     def has_work(self) -> bool:
         """Whether this process has something to finish here, with or without a client."""
         if self.runner is not None:
-            return self.runner.state.busy or self.state.busy
+            return self.runner.state.busy or self.state.busy or self._is_prompted
         mine = any(prompt["host"] == self._node.id for prompt in self.state.held.values())
         return not self.purged and (mine or self._mending)
 
@@ -148,15 +151,21 @@ class HostedSession(SharedSession):
             if self.runner:
                 return self.runner
             self.refuse_if_stopping()
-            abandoned = self.liveness.abandoned
+            abandoned = None if self._node.draining else self.liveness.abandoned
             tip, leftovers = await self.cluster.claim(self.id, self.key, abandoned)
             if tip is None:
                 return None
             if tip.key != self.key:
                 await self._relocate()
             await self.follow(tip.state.head)
+            beat, plan = abandoned.beat if abandoned else None, None
+            if abandoned and not self._outage:
+                plan = await resumption.plan(self._node, tip, leftovers, beat)
             runner = self.run(tip)
-            runner.recover(leftovers, self._outage, abandoned.beat if abandoned else None)
+            if plan:
+                runner.resume(plan)
+            else:
+                runner.recover(leftovers, self._outage, beat)
             self.wake()
             return runner
 
@@ -188,10 +197,11 @@ class HostedSession(SharedSession):
 
         async def retire(runner: Runner) -> None:
             try:
-                await runner.stop()
-                if not runner.journal.failure:
-                    await self.cluster.hand_over(runner.journal.tip, successor)
-                    self._holder = successor
+                is_suspended = await runner.stop()
+                if is_suspended or not runner.journal.failure:
+                    holder = NOBODY if is_suspended else successor
+                    await self.cluster.hand_over(runner.journal.tip, holder)
+                    self._holder = holder
             except StoreError:
                 pass  # a session with no work can be taken anyway, and one with work is mended
             finally:
@@ -269,16 +279,27 @@ class HostedSession(SharedSession):
                 # Only now, as a client may have attached elsewhere since the last look.
                 runner.questions.dismiss_passed([self.presence, *self.others.values()])
             runner.attend()
+        if is_latest:
+            senders = (member(each, "fields", "prompt", "host") for each in seen.commands.values())
+            was_prompted = self._is_prompted
+            self._is_prompted = seen.holder == self._node.id and seen.holder in senders
+            if was_prompted:
+                self.release()
         if seen.replies:  # their effects come first, even if this process has just written them
             await self.follow(seen.head)
         self.inbox.receive(seen.replies)
 
     async def take_over(self) -> None:
         """Take a session whose owner has died, or has left it with our commands unanswered."""
-        is_mine = self._holder == self._node.id
+        node, dead = self._node, self.liveness.abandoned
+        if self.runner or self._mending or node.draining:
+            return
+        verdict = resumption.verdict(node, self.state, dead.beat) if dead else Verdict.END
+        is_mine = self._holder == node.id
         wanted = is_mine or self.has_work or self.inbox.unanswered or self.presence.clients
+        wanted = wanted if verdict is Verdict.END else verdict is Verdict.RESUME
         unanswered = self.inbox.unanswered and not (self.state.busy and self._holder)
-        if not self.runner and not self._mending and ((wanted and self._is_orphaned) or unanswered):
+        if (wanted and self._is_orphaned) or unanswered or self._is_prompted:
             with suppress(RpcError):
                 await self.own()
 

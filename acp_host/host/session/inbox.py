@@ -49,12 +49,7 @@ class Inbox:
             shared.wake()
         if reply is None and is_undeliverable():
             raise RpcError(INTERNAL_ERROR, "The client disconnected before it answered")
-        if reply is None or reply.get("unknown"):
-            raise UnknownSessionError(shared.id)
-        if "error" in reply:
-            raise RpcError.from_json(reply["error"])
-        result: Json = reply["result"]
-        return result
+        return outcome(reply, shared.id)
 
     async def wait_to_retry(self, command: Command, error: StoreError, turn: int) -> None:
         """Raises the error, unless the command still has to reach the owner of that turn."""
@@ -74,3 +69,13 @@ class Inbox:
     def fail_all(self) -> None:
         lost = {"error": _LOST.as_json()}
         self.receive({id_: lost for id_, reply in self._replies.items() if reply is None})
+
+
+def outcome(reply: Json | None, session_id: str) -> Json:
+    """Return the result of a command, or raise its error."""
+    if reply is None or reply.get("unknown"):
+        raise UnknownSessionError(session_id)
+    if "error" in reply:
+        raise RpcError.from_json(reply["error"])
+    result: Json = reply["result"]
+    return result

@@ -8,6 +8,7 @@ from typing import Final
 
 from acp_host.conversation.state import State
 from acp_host.host.api.caller import Caller
+from acp_host.host.cluster.liveness import Liveness
 from acp_host.host.cluster.node import Node
 from acp_host.host.session.hosted import HostedSession
 from acp_host.host.session.orphans import Orphans
@@ -80,12 +81,12 @@ class Registry(dict[str, HostedSession]):
                 try:
                     await self._keep_up(await self._worth_a_look() if keys is None else keys)
                     if (
-                        not self._node.store.database.is_resting
+                        not (self._node.store.database.is_resting or self._node.draining)
                         and monotonic() - last_search >= _IDLE_TICK
                     ):
                         last_search = monotonic()
                         await self._take_up_awaited()
-                        await self._orphans.close_all(self)
+                        await self._orphans.sweep(self, self._resume)
                 except Exception as error:
                     self._position = None
                     report = logger.debug if isinstance(error, StoreError) else logger.exception
@@ -121,13 +122,18 @@ class Registry(dict[str, HostedSession]):
         await asyncio.gather(*(hosted.observe(survey) for hosted in waiting))
 
     async def _take_up_awaited(self) -> None:
-        """Take up work that fell to this host just as it let the session leave its memory."""
+        """Take up work that has fallen to this host, in sessions that are not in its memory."""
         node = self._node
         awaited = await node.store.reading(lambda conn: coordination.awaited_from(conn, node.id))
         for session_id in set(awaited) - self.keys():
             with suppress(UnknownSessionError):
                 async with self.open(session_id, Caller.this_user()) as hosted:
                     await hosted.take_over()
+
+    async def _resume(self, session_id: str, liveness: Liveness) -> None:
+        async with self.open(session_id, Caller.this_user()) as hosted:
+            hosted.liveness = liveness  # which has already waited for the last owner
+            await hosted.take_over()
 
     def _has_work(self) -> bool:
         working = (hosted.state.busy or hosted.users for hosted in [*self.values()])

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
-from time import monotonic, time
+from time import time
 from typing import Any, Final, cast
 
 from acp_host.codec import Json
 from acp_host.conversation import asks, queue, turns
 from acp_host.conversation.commands import Prompt
-from acp_host.conversation.events import host_notice
+from acp_host.conversation.events import Fact, host_notice
 from acp_host.conversation.facts import Held
 from acp_host.conversation.fold import Key
 from acp_host.conversation.phases import Phase, Step
@@ -22,14 +22,16 @@ from acp_host.host.api.relay_session import RelaySession, relayed
 from acp_host.host.api.turn import Purpose, Reply, Session, Turn
 from acp_host.host.api.validation import awaitable
 from acp_host.host.cluster.node import Node
-from acp_host.host.session import belonging
+from acp_host.host.session import belonging, configuring
+from acp_host.host.session.attendance import Attendance
 from acp_host.host.session.backend_lifetime import BackendLifetime
 from acp_host.host.session.backend_services import BackendServices
 from acp_host.host.session.inbox import Inbox
+from acp_host.host.session.resumption import Resumption
 from acp_host.host.session.shared import SharedSession, Subscriber
 from acp_host.protocol.errors import RpcError
 from acp_host.store import history
-from acp_host.store.errors import StoreError, UnknownSessionError
+from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
 from acp_host.store.journal import Journal
 from acp_host.store.log import event_at
 from acp_host.tasks import Signal, Tasks, logger
@@ -55,11 +57,13 @@ class Runner:
         self.store = node.store
         self.backend = node.backend
         self._changed = Signal()
-        self.services = BackendServices(shared, inbox, journal, self._changed, self._start_turn)
+        self.services = BackendServices(
+            node, shared, inbox, journal, self._changed, self._start_turn
+        )
         self.questions = self.services.questions
         self.lifetime = BackendLifetime(node.backend, node.tasks)
         self.commands_taken: set[int] = set()  # from the inbox
-        self._node = node
+        self.node = node
         self._hand_over = hand_over
         self._tasks = Tasks()
         self._opening = asyncio.Lock()
@@ -67,7 +71,7 @@ class Runner:
         self._ending: Json | None = None  # how the turn ends, once something has stopped it
         self._unprompted: deque[Reply] = deque()
         self._knows_statuses = not journal.state.head
-        self._alone_since: float | None = None
+        self.attendance = Attendance(node, shared)
 
     @property
     def state(self) -> State:
@@ -100,7 +104,8 @@ class Runner:
             command = replace(command, prompt={**command.prompt, "steer": False})
             if turn and not command.overtaken:
                 self.journal.add(host_notice(queue.CANNOT_STEER))
-        if held := queue.holding(self.state, self.phase, command, actor, self._node.id):
+        here = None if self.node.draining else self.node.id
+        if held := queue.holding(self.state, self.phase, command, actor, here):
             self.journal.add_all(held)
             self._advance()
         else:
@@ -113,20 +118,21 @@ class Runner:
     def _advance(self) -> None:
         if self.phase is Phase.IDLE and self._unprompted:
             self._begin(Turn(self.services, [], None, {}), self._unprompted.popleft())
-        elif self.phase is Phase.IDLE and self.state.held:
+        elif self.phase is Phase.IDLE and self.state.held and not self.node.draining:
             self._step(Step.FETCH)
             self.spawn(self._take(queue.in_order(self.state)[0][1]["seq"]))
 
     async def _take(self, seq: int) -> None:
         """Act on the prompt that is held at this place in the log."""
-        node, imported = self._node, seq <= self.journal.tip.imported
+        node, imported = self.node, seq <= self.journal.tip.imported
         await self.journal.flush()
         held = await self.services.read(lambda conn, key: event_at(conn, key, seq))
         prompt = cast(Held, held.update)
         awaited = not imported and await node.cluster.is_running(prompt["host"])
         self._step(Step.FETCHED)
         state = self.state
-        if self.phase is Phase.IDLE and prompt["promptId"] in state.held and not self._unprompted:
+        is_free = self.phase is Phase.IDLE and not self._unprompted and not node.draining
+        if is_free and prompt["promptId"] in state.held:
             # One from the future is of unknown age: the clock has been set back.
             stale = abs(time() - held.at / 1000) > node.unattended
             match queue.fate(state, held, node.id, imported=imported, awaited=awaited, stale=stale):
@@ -146,8 +152,21 @@ class Runner:
             self.services.recent_keys[key] = prompt["promptId"]
         is_relayed = turn.extra and self.backend.relays
         more = [relayed("agent", "session/prompt", params=turn.extra)] if is_relayed else []
-        self.journal.add_all(turns.insertion(self.state, prompt, actor, *more))
+        by = None if self._needs_memory(turn, prompt["promptId"]) else self.node.resumes
+        self.journal.add_all(turns.insertion(self.state, prompt, actor, *more, resumable_by=by))
         self._begin(turn, self.backend.reply)
+
+    def _needs_memory(self, turn: Turn, prompt_id: str) -> bool:
+        """Whether a turn has settings that the log lacks, which another host could only guess."""
+        origin, session = (
+            self.shared.origins.get(prompt_id) or self.shared.latest,
+            self.lifetime.session,
+        )
+        return bool(
+            turn.extra
+            or (origin and (origin.mcp_servers or origin.extra.get("_meta")))
+            or (session and (session.mcp_servers or session.meta))
+        )
 
     # Turns.
 
@@ -177,13 +196,18 @@ class Runner:
             self.lifetime.abandon()  # the next turn gets a fresh one
         ending = ending | turn.outcome()
         journal.add_all(turns.end(self.state, journal.statuses, ending, self.questions.lasting))
-        self.services.turn = None
+        self.services.turn, self.questions.inherited = None, {}
         self._step(Step.TURN_ENDED)
+        self._tell_if_alone(ending)
         self._advance()
+
+    def _tell_if_alone(self, ending: Json) -> None:
+        if self.node.notifier.hook and not self.attendance.has_clients:
+            self.node.notifier.turn_ended(self.shared.id, self.state.copy(), ending)
 
     async def _let_stop(self, work: asyncio.Task[Json]) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._node.cancel_deadline):
+            async with asyncio.timeout(self.node.cancel_deadline):
                 await self._changed.until(lambda: work.done() or self.phase.is_final)
                 await asyncio.wait([work], timeout=_STOP_DEADLINE)
 
@@ -193,6 +217,7 @@ class Runner:
                 return self._ending
             origin = self.shared.origins.get(turn.message_id)
             turn.session = await self.backend_session(origin, "prompt" if turn.blocks else "other")
+            await configuring.keep_to_policy(self.node, self.journal, turn.session)
             # This runs when the reply first waits, by when it has said if it can be steered.
             asyncio.get_running_loop().call_soon(turn.settle_steering)
             with contained():
@@ -226,6 +251,7 @@ class Runner:
     def _interrupt(self, ending: Json) -> None:
         self._unprompted.clear()
         self._ending = self._ending or ending
+        self.questions.cancellations += 1
         if not self.turn:
             self.services.report_state()
         self._changed.notify()
@@ -287,20 +313,41 @@ class Runner:
         """Stop the work once no client has been there for too long."""
         if self.journal.failure or self.phase.is_final or self.phase is Phase.CLOSING:
             return
-        audiences = [self.shared.presence, *self.shared.others.values()]
-        if any(audience.clients for audience in audiences) or not self.shared.state.busy:
-            self._alone_since = None
-        elif self._alone_since is None:
-            self._alone_since = monotonic()
-        elif monotonic() - self._alone_since >= self._node.unattended:
-            self._alone_since = None
+        self.attendance.notify_of_questions(self.journal)
+        if self.attendance.is_overdue():
+            self.attendance.reset()
             self.spawn(self.close(None))
+
+    @property
+    def _is_resumable(self) -> bool:
+        return bool(self.is_working and self.state.resumable and not self.journal.failure)
+
+    @property
+    def can_leave(self) -> bool:
+        """Whether giving the session up just now would cut nothing short."""
+        if not self.turn:
+            return True
+        statuses = self.journal.statuses
+        is_still = self.services.is_at_checkpoint or self.state.only_waits
+        is_running = any(statuses[key] != "pending" for key in statuses.unfinished())
+        return self._is_resumable and is_still and not is_running
+
+    def resume(self, plan: Resumption) -> None:
+        self.journal.add_all(turns.resumption(self.state, plan.ended, plan.alive_at))
+        for key in plan.unstarted:
+            self.journal.statuses.note(key, {})
+        self.questions.inherited = self.state.asked.copy()
+        turn = Turn(self.services, plan.prompt, plan.actor, {}, plan.before)
+        self._begin(turn, self.backend.resume)
 
     def recover(
         self, leftovers: list[Key], outage: StoreError | None, alive_at: int | None
     ) -> None:
         failure = endings.failure(endings.outage_error(outage) if outage else endings.CRASHED)
+        was_in_turn = self.state.in_turn
         self.journal.add_all(turns.recovery(self.state, leftovers, failure, alive_at))
+        if was_in_turn:
+            self._tell_if_alone(self.state.status)
         self._advance()
 
     async def close(self, actor: str | None, fact: str | None = None) -> None:
@@ -315,19 +362,27 @@ class Runner:
             if fact:
                 self.journal.add({"sessionUpdate": fact}, actor)
 
-    async def stop(self) -> None:
-        """End for good. Held prompts stay in the log for the next owner."""
+    async def stop(self) -> bool:
+        """End for good. Held prompts stay in the log. Returns whether the running turn does too."""
         self._step(Step.STOP)
         try:
             async with self._closing:
-                if not self.journal.failure:
+                if self._is_resumable:
+                    self.journal.add({"sessionUpdate": Fact.SUSPENDED})
+                    with suppress(StoreError):
+                        await self.journal.flush()
+                if is_suspended := self._is_resumable:  # so that nothing more of it is logged
+                    self.journal.fail(ConflictError(f"Session {self.shared.id} was handed over"))
+                elif not self.journal.failure:
                     self._dismiss_questions(None)
                     self._interrupt(endings.failure(endings.STOPPED))
                 await self._wind_down(None)
         finally:
             self._step(Step.STOPPED)
             await self._tasks.close()
-        await self.journal.flush()
+        if not is_suspended:
+            await self.journal.flush()
+        return is_suspended
 
     async def _wind_down(self, actor: str | None) -> None:
         await self._changed.until(lambda: not self.turn or self.journal.failure)

@@ -19,7 +19,7 @@ from acp_host.store.queries import transcript
 from acp_host.store.queries.search import Condition, Hit, milliseconds, search
 from acp_host.store.queries.spending import models_of
 from acp_host.store.queries.transcript import Ask, Item, TurnEnd, TurnInfo, TurnStart
-from acp_host.store.sessions import SessionInfo, in_directories, list_page
+from acp_host.store.sessions import SessionInfo, SessionPage, in_directories, list_page
 from acp_host.store.tables import entities, permissions, sessions, turns
 
 _PAGE: Final = 500
@@ -110,21 +110,33 @@ def find_sessions(
     deleted: bool = False,
 ) -> Iterator[SessionInfo]:
     """The sessions in which something matches, archived ones too, most recently active first."""
-    dead, cursor = abandoned_keys(database, conn), None
-    conditions = [*session_conditions(conn, wanted), *in_state(state, dead)]
-    while True:
-        page = list_page(
-            conn,
-            *conditions,
-            deleted=deleted,
-            archived="include",
-            cursor=cursor,
-            limit=_PAGE,
-            abandoned=dead,
-        )
+    page = SessionPage([], "")
+    while page.next_cursor is not None:
+        page = sessions_page(database, conn, wanted, state, deleted, page.next_cursor or None)
         yield from page.sessions
-        if (cursor := page.next_cursor) is None:
-            return
+
+
+def sessions_page(
+    database: Database,
+    conn: Connection,
+    wanted: Filter,
+    state: str | None,
+    deleted: bool,
+    cursor: str | None,
+    owner: str | None = None,
+) -> SessionPage:
+    dead = abandoned_keys(database, conn)
+    return list_page(
+        conn,
+        *session_conditions(conn, wanted),
+        *in_state(state, dead),
+        owner=owner,
+        deleted=deleted,
+        archived="include",
+        cursor=cursor,
+        limit=_PAGE,
+        abandoned=dead,
+    )
 
 
 def in_state(state: str | None, abandoned: Collection[int]) -> list[Condition]:

@@ -33,6 +33,8 @@ _ENDED: Final = (*FINAL_STATUSES, "interrupted")
 _OPTIONS: Final = "config_option_update"
 _ACTS: Final = {
     Fact.CANCELLED: "Cancelled",
+    Fact.SUSPENDED: "Handed over, as the host was stopping",
+    Fact.RESUMED: "Resumed by another host",
     Fact.CLOSED: "Closed",
     Fact.ARCHIVED: "Archived",
     Fact.UNARCHIVED: "Unarchived",

@@ -78,7 +78,7 @@ function showTarget() {
   if (match) addEventListener("load", () => requestAnimationFrame(() => match.scrollIntoView({ block: "center" })));
 }
 
-// Replace an element, and keep what the reader opened, closed, scrolled to or focused in it.
+// Replace an element, and keep what the reader opened, closed, typed, scrolled to or focused in it.
 function replace(old, fresh) {
   const controls = (root) => [root, ...root.querySelectorAll("summary, a[href]")];
   const focused = document.activeElement;
@@ -94,11 +94,13 @@ function replace(old, fresh) {
     fresh.classList.add("target");
     markMatches(fresh);
   }
+  const fields = [...old.querySelectorAll(":is(input, select, textarea)[id]")];
   old.replaceWith(fresh);
+  for (const field of fields) byId(field.id)?.replaceWith(field);
   fresh.querySelectorAll("pre").forEach((pre, index) => (pre.scrollTop = scrolled[index] ?? 0));
   if (hadFocus) {
     const same = (each) => each.tagName === focused.tagName && each.href === focused.href;
-    controls(fresh).find(same)?.focus({ preventScroll: true });
+    (focused.isConnected ? focused : controls(fresh).find(same))?.focus({ preventScroll: true });
   }
 }
 
@@ -179,7 +181,7 @@ function move(step) {
 const keys = { j: () => move(1), k: () => move(-1), "/": () => byId("search")?.select() };
 
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("input, select, textarea")) return;
   if (!Object.hasOwn(keys, event.key)) return;
   event.preventDefault();
   keys[event.key]();

@@ -1,0 +1,125 @@
+"""Reading what a person types into a form. A mistake is a ValueError that says what to type."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from acp_host.codec import Json, loads
+from acp_host.conversation.events import objects, typed
+
+_BOOLEANS: Final = {
+    **dict.fromkeys(("y", "yes", "true", "on"), True),
+    **dict.fromkeys(("n", "no", "false", "off"), False),
+}
+_LIMITS: Final = {
+    "string": ("minLength", "maxLength", " characters"),
+    "array": ("minItems", "maxItems", " choices"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    name: str
+    schema: Json
+    required: bool
+
+    @property
+    def kind(self) -> str:
+        return str(self.schema.get("type"))
+
+    @property
+    def title(self) -> str:
+        return str(self.schema.get("title") or self.name)
+
+    @property
+    def default(self) -> Any:
+        return self.schema.get("default")
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """Their titles, by value."""
+        schema = typed(self.schema, "items", dict) or {} if self.kind == "array" else self.schema
+        if isinstance(schema.get("enum"), list):
+            return {str(value): str(value) for value in schema["enum"]}
+        titled = objects(schema.get("oneOf") or schema.get("anyOf"))
+        return {str(o.get("const")): str(o.get("title", o.get("const"))) for o in titled}
+
+    def read(self, *texts: str) -> Any:
+        """The value of what was typed. Only an array takes more than one text."""
+        if not "".join(texts).strip():
+            return self.default
+        value = self._items(texts) if self.kind == "array" else self._value(texts[-1])
+        lowest, highest, unit = _LIMITS.get(self.kind, ("minimum", "maximum", ""))
+        size = len(value) if isinstance(value, str | list) else value
+        if isinstance(low := self.schema.get(lowest), int | float) and size < low:
+            raise ValueError(f"Give at least {low}{unit}.")
+        if isinstance(high := self.schema.get(highest), int | float) and size > high:
+            raise ValueError(f"Give at most {high}{unit}.")
+        return value
+
+    def _items(self, texts: Sequence[str]) -> list[str]:
+        choices = self.choices
+        split = (
+            part for text in texts for part in ([text] if text in choices else text.split(","))
+        )
+        parts = filter(None, map(str.strip, split))
+        return list(dict.fromkeys(pick(part, choices) if choices else part for part in parts))
+
+    def _value(self, text: str) -> Any:
+        if self.kind == "boolean":
+            return boolean(text)
+        if self.kind not in ("integer", "number"):
+            return pick(text, choices) if (choices := self.choices) else text
+        try:
+            number = loads(text)
+        except ValueError:
+            number = None
+        if type(number) is not int and (self.kind == "integer" or type(number) is not float):
+            raise ValueError("Type a whole number." if self.kind == "integer" else "Type a number.")
+        return number
+
+
+def fields_of(params: Json) -> list[Field]:
+    schema = params.get("requestedSchema")
+    required, properties = typed(schema, "required", list), typed(schema, "properties", dict) or {}
+    return [
+        Field(name, typed(properties, name, dict) or {}, name in (required or ()))
+        for name in properties
+    ]
+
+
+def filled(params: Json, given: Mapping[str, Sequence[str]]) -> Json:
+    """The content of a whole form."""
+    fields, content = {field.name: field for field in fields_of(params)}, {}
+    for name in given.keys() - fields.keys():
+        raise ValueError(
+            f"There is no field {name!r}. The form has: {', '.join(fields) or 'none'}."
+        )
+    for name, field in fields.items():
+        try:
+            value = field.read(*given.get(name, ()))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        if value is not None:
+            content[name] = value
+        elif field.required:
+            raise ValueError(f"The field {name} needs a value.")
+    return content
+
+
+def boolean(text: str) -> bool:
+    if (value := _BOOLEANS.get(text.strip().casefold())) is None:
+        raise ValueError("Type yes or no.")
+    return value
+
+
+def pick(text: str, titles: dict[str, str]) -> str:
+    """The value that the user means by itself, by its title or by its number in the list."""
+    given = text.strip()
+    if given in titles:
+        return given
+    for spellings in (titles, titles.values(), map(str, range(1, len(titles) + 1))):
+        for value, spelling in zip(titles, spellings, strict=True):
+            if spelling.casefold() == given.casefold():
+                return value
+    raise ValueError(f"Choose from: {', '.join(titles)}.")

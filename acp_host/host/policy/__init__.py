@@ -1,0 +1,1 @@
+"""Deciding permission requests by rule, before any person is asked."""
