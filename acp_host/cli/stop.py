@@ -13,7 +13,7 @@ from acp_host.cli.options import db_option
 def stop(db: str | None, everywhere: bool) -> None:
     """Stop this machine's background hosts for a database.
 
-    Running turns end with an error, and held prompts are kept.
+    Running turns are left to be resumed, or else end with an error. Held prompts are kept.
     """
     from acp_host.cli.status import activity_in
     from acp_host.cli.terminal import counted, safe_line

@@ -83,6 +83,9 @@ def test_paths_kinds_tools_and_users(decide, tmp_path):
         assert decide(rules, None, path) == "deny", path
     assert decide(rules, "cat .env") == "deny"
 
+    at_top = [("allow", {"path": ["./src"]})]
+    assert (decide(at_top, None, "src/a"), decide(at_top, None, "b/src/a")) == ("allow", "ask")
+
     anything = [("allow", {"user": ["a*"], "tool": ["bash"]})]
     assert decide(anything, "id", tool="Bash") == "allow"
     assert decide(anything, "id", tool="Bash", user="bob") == decide(anything, "id") == "ask"

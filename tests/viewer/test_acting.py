@@ -34,7 +34,8 @@ def test_a_phone_answers_prompts_steers_and_stops(serve, sqlite_db, new_page, ga
     other = client.new_session()
     client.start_prompt(other, ("approve", "Another?"))
     page.wait_for_selector("text=Another?")  # and what was typed is still there
-    page.get_by_role("button", name="Send").tap()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Send").tap()
     assert turn.text() == '"yes""reject_once"{"count": 3, "tags": ["b"]}'
 
     page.goto(f"{server.base}/session?id={session}")

@@ -144,7 +144,7 @@ def _lies_in(
             candidates = [place]
         else:
             candidates = [place.relative_to(h) for h in _homes(request) if place.is_relative_to(h)]
-        wanted = f"**/{pattern}" if is_name else pattern
+        wanted = f"**/{pattern}" if is_name else os.path.normpath(pattern)
         if any(
             each.full_match(wanted, case_sensitive=not anywhere)
             for path in candidates
