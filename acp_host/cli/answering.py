@@ -30,7 +30,8 @@ def pending(db: str | None, url: str | None, as_json: bool, **_: Any) -> None:
             for question in found:
                 _show(question)
         else:
-            click.echo("Nothing is waiting for an answer.", err=True)
+            hint = "`list --state interrupted` has the turns that have lost their host"
+            click.echo(f"No running host waits for an answer. {hint}.", err=True)
 
 
 @click.command()
@@ -95,8 +96,13 @@ def _show(question: Json) -> None:
     for text in filter(None, (question["description"], question["url"], *about)):
         page.block(str(text), "", "  ")
     for field in fields_of({"requestedSchema": question["schema"]}):
-        values = "|".join(field.choices) or field.kind
-        page.line((safe_line(f"  {field.name}={values}{' (required)' * field.required}"), ""))
+        is_list = field.kind == "array"
+        values = ("," if is_list else "|").join(field.choices) or field.kind
+        limits = [
+            f"{n} {v}" for n, v in field.schema.items() if n.startswith(("min", "max", "default"))
+        ]
+        notes = ", ".join(["any of these"] * is_list + ["required"] * field.required + limits)
+        page.line((safe_line(f"  {field.name}={values}  "), ""), (safe_line(notes), "dim"))
     options = [f"{each['id']} ({each['name']})" for each in question["options"]]
     page.line((safe_line(f"  Answers: {', '.join(options or ['allow', 'deny'])}"), "dim"))
     page.line()

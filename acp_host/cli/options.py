@@ -118,7 +118,7 @@ def make_host(
         host = Host(loaded, db, **settings)
     except (SpecError, DeclarationError, PolicyError, stdio.ReservedError) as error:
         raise click.UsageError(str(error)) from None
-    recipe = recipes.Recipe.here(backend, agent_command)
+    recipe = recipes.Recipe.here(backend, agent_command, settings.get("policy"))
     host.on_named = lambda name: recipes.save(host.store.database.name, name, recipe)
     gc.freeze()  # so that no collection stalls a stream to look through every module
     return host

@@ -16,12 +16,16 @@ from acp_host.locations import about_database, write_privately
 class Recipe(NamedTuple):
     arguments: list[str]  # of `stdio`
     directory: str | None  # in which their relative paths and module names were meant
+    policy: str | None = None
 
     @classmethod
-    def here(cls, backend: str | None, agent_command: tuple[str, ...]) -> Recipe:
+    def here(
+        cls, backend: str | None, agent_command: tuple[str, ...], policy: str | None
+    ) -> Recipe:
         built_in = not agent_command and (backend or "echo").partition(":")[0] in ("echo", "model")
         words = ["--", *agent_command] if agent_command else ["--backend", backend or "echo"]
-        return cls(words, None if built_in else os.getcwd())
+        policy = policy and os.path.abspath(os.path.expanduser(policy))
+        return cls(words, None if built_in else os.getcwd(), policy)
 
 
 def save(database: str, name: str, recipe: Recipe) -> None:

@@ -15,6 +15,7 @@ ELICITATION: Final = "elicitation/create"
 ELICITATION_COMPLETE: Final = "elicitation/complete"
 # The call in whose block a question was put. As its subject, that would hide its title in v1.
 DURING_META: Final = "acp_host/during"
+UNATTENDED_META: Final = "acp_host/unattended"  # on a refusal that no person chose
 
 
 def no_answer(method: str) -> Json:
@@ -35,6 +36,12 @@ def refusal(method: str, params: Json) -> Json:
         return {"action": "decline"}
     option = option_of_kind(params, "reject_once")
     return selection(option) if option else no_answer(method)
+
+
+def decider(ask: Json, result: Json, user: str) -> str:
+    """Whom the log names for a client's answer."""
+    automatic = refusal(ask["method"], ask["params"]) | {"_meta": {UNATTENDED_META: True}}
+    return f"policy: nobody to ask, in a run by {user:.100}" if result == automatic else user
 
 
 def chosen_option(params: Json, result: Any) -> Json | None:

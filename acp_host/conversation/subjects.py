@@ -1,5 +1,6 @@
 """What a permission request is about, whichever way its agent spells that."""
 
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Any, Final
@@ -60,7 +61,9 @@ def _command(given: Any) -> str | None:
     folder, _, name = program.rpartition("/")
     flag, _, script = rest.partition(" ")
     if name in _SHELLS and folder in _SHELL_FOLDERS and flag in ("-c", "-lc"):
-        inner = script[1:-1].replace("'\"'\"'", "'")
         # Only where the script is one word, quoted so that the outer shell does nothing with it.
-        return next((each for each in (inner, script) if shlex.quote(each) == script), given)
+        if script and shlex.quote(script) == script:
+            return script
+        if re.fullmatch(r"""'[^']*+'(?:"'"'[^']*+')*+""", script):
+            return script[1:-1].replace("'\"'\"'", "'")
     return given

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from acp_host.codec import Json, dumps
+from acp_host.conversation.parts import as_text
 from acp_host.guard import Guard, Refusal, Sites
 from acp_host.host.api.caller import Caller
 from acp_host.host.control.control import Control, ControlError
@@ -25,7 +26,7 @@ class _Answer(BaseModel):
     model_config = ConfigDict(extra="forbid")
     id: str
     answer: str
-    fields: dict[str, str | list[str]] = {}
+    fields: dict[str, Any] = {}
 
 
 class _Listing(BaseModel):
@@ -79,7 +80,10 @@ class Api:
 
     async def _answer(self, caller: Caller, body: bytes) -> Json:
         given = _Answer.model_validate_json(body)
-        fields = {name: [v] if isinstance(v, str) else v for name, v in given.fields.items()}
+        fields = {
+            name: [*map(as_text, v if isinstance(v, list) else [v])]
+            for name, v in given.fields.items()
+        }
         return {"chosen": await self._control.answer(caller, given.id, given.answer, fields)}
 
     async def _sessions(self, caller: Caller, body: bytes) -> Any:

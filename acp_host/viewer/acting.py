@@ -9,7 +9,7 @@ from markupsafe import Markup
 from starlette.datastructures import ImmutableMultiDict
 from starlette.exceptions import HTTPException
 
-from acp_host.conversation import forms
+from acp_host.conversation import forms, queue
 from acp_host.conversation.events import objects
 from acp_host.host.api.caller import Caller
 from acp_host.host.control.control import Control, refusal
@@ -56,9 +56,10 @@ def in_session(visit: Visit, standing: Standing, key: str) -> list[Markup]:
         promptable = bool(visit.control.host_for(conn, visit.caller, tip))
         if stoppable := bool(state.busy and tip.holder and not standing.died_at):
             asked = questions.in_session(conn, tip.session_id, tip.key, state)
+    queued = queue.listing(state, visit.caller.name) if stoppable else []
     return [
         Markup(_macros().asked(_cards(visit, asked[:_SHOWN], False))),
-        Markup(_macros().controls(standing, stoppable, promptable, key)),
+        Markup(_macros().controls(standing, stoppable, promptable, key, queued)),
     ]
 
 

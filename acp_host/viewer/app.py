@@ -122,11 +122,15 @@ class _Viewer:
         _check_site(request)
         caller = await self._caller(request)
         form = await _form(request, _MAX_ACTION)
-        back = link("session", id=form["session"]) if form.get("session") else link("waiting")
+        back = (
+            f"{link('session', id=form['session'])}#controls"
+            if form.get("session")
+            else link("waiting")
+        )
         try:
             await action(self._control, caller, form)
         except ControlError as error:
-            request.state.viewer_typed = form.get("text")
+            request.state.viewer_typed = form.get("text", "")
             raise pages.NotDone(error.status, f"{str(error).removesuffix('.')}.", back) from None
         return RedirectResponse(back, 303, HEADERS)
 

@@ -128,6 +128,27 @@ def test_run_with_a_policy_a_timeout_and_bad_usage(run, tmp_path, sqlite_db):
     assert "empty" in run("-", input="\n", status=2).stderr
 
 
+def test_a_reopened_session_keeps_its_policy(run, cli, tmp_path, sqlite_db):
+    (tmp_path / "p.toml").write_text('[[rule]]\ncommand = "id"\naction = "deny"')
+    run("hi", "--policy", "p.toml")
+    work = steps(["run_command", "id"], ["run_command", "ls"])
+    done = cli("run", "-c", work, "--db", sqlite_db, "--in-process", cwd=tmp_path, status=1)
+    assert "Denied by policy: rule 1" in done.stderr
+    first, second = sorted(sql(sqlite_db, "SELECT decided_by FROM acp_permissions"), reverse=True)
+    assert "rule 1" in first[0] and second[0].startswith("policy: nobody to ask")
+
+
+def test_a_bot_fills_in_a_form_with_typed_values(serve, sqlite_db):
+    server = serve(sqlite_db)
+    client = server.join(capabilities={"elicitation": {"form": {}}})
+    turn = client.start_prompt(client.new_session(), ("elicit", "How?", FORM))
+    client.asked("elicitation/create")
+    (question,) = server.request("GET", "/api/pending", server.token()).json()
+    answer = {"id": question["id"], "answer": "allow", "fields": {"count": 2, "tags": ["a"]}}
+    server.request("POST", "/api/answer", server.token(), json=answer).raise_for_status()
+    assert json.loads(turn.text()) == answer["fields"]
+
+
 def test_one_node_runs_the_notify_command(serve, db, tmp_path, cli):
     options = "--notify", "cat >> told; exit 3", "--notify-after", 0
     nodes = [serve(db, *options), serve(db, *options)]

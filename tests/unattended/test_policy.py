@@ -81,7 +81,7 @@ def test_paths_kinds_tools_and_users(decide, tmp_path):
     assert decide(rules, None, "src/a", kind="delete") == "ask"
     for path in ["src/.env", "src/env", "/elsewhere/.ENV", "src/../.env"]:
         assert decide(rules, None, path) == "deny", path
-    assert decide(rules, "cat .env") == "deny"
+    assert decide(rules, "cat .env") == decide(rules, "git show HEAD:.env") == "deny"
 
     at_top = [("allow", {"path": ["./src"]})]
     assert (decide(at_top, None, "src/a"), decide(at_top, None, "b/src/a")) == ("allow", "ask")
@@ -98,6 +98,7 @@ def test_paths_kinds_tools_and_users(decide, tmp_path):
     [
         (["/bin/bash", "-lc", "echo 'a b'"], "echo 'a b'"),
         ("/usr/bin/zsh -lc ls", "ls"),
+        ("bash -lc 'ls'", "ls"),
         ("bash -c 'ls'; id 'a'", "bash -c 'ls'; id 'a'"),
         ("./bash -c ls", "./bash -c ls"),
     ],
@@ -114,6 +115,7 @@ def test_a_shell_around_a_command_is_taken_off(given, command):
         (RULES + '[[rule]]\nkind = "edit"', "line 9: a rule needs an action"),
         (RULES.replace('"deny"', '"block"'), "line 8: a rule needs an action"),
         (RULES + 'kind = "write"', "line 9: 'write' is none of"),
+        (RULES + 'path = "!a"', "line 9: a path cannot"),
         (RULES + "path = []", "line 9: path must be"),
         (RULES + 'modes = ["auto"]', "line 9: modes must come before"),
         (RULES + "[[rules]]", "line 9: 'rules' is unknown"),
@@ -149,7 +151,8 @@ def test_decisions_are_logged_and_only_the_rest_reach_a_person(spawn, db, policy
     client = spawn(db, version, "--policy", policy())
     session = client.new_session()
     assert client.prompt(session, ("run_command", "ls -l")) == '"allow_once"'
-    assert client.prompt(session, ("run_command", "rm -rf /")) == '"reject_once"'
+    assert client.prompt(session, ("run_command", "rm -rf /")).endswith('"reject_once"')
+    assert "Denied by policy: rule 2" in str(client.frames)
     assert not client.received(PERMISSION)
     turn = client.start_prompt(session, ("run_command", "ls; id"))
     question = client.asked()

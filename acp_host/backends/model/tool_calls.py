@@ -14,7 +14,7 @@ from acp_host.host.api.output import ToolCall
 from acp_host.host.api.turn import Turn
 from acp_host.store.journal import new_id
 
-REJECTED: Final = "The user did not allow this call, so it was not run."
+REJECTED: Final = "The user or the host's policy did not allow this call, so it was not run."
 _ALLOWED_NOTE: Final = "model/allowed/"
 _OPTIONS: Final = (
     {"optionId": "allow", "name": "Allow once", "kind": "allow_once"},

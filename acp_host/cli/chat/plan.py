@@ -58,7 +58,9 @@ def make_plan(session: str | None, latest: bool, settings: dict[str, Any]) -> Pl
 
         reopen = [*_program(), ctx.info_name or "chat", *repeated, "--session"]
         if found := own_backend.find(settings["db"], session, reopen):
-            session, (start, directory) = found
+            session, (start, directory, policy) = found
+            if policy and not settings["policy"]:
+                start = ["--policy", policy, *start]
             # Its relative paths are meant in its own directory, but ours in this one.
             for name in ("db", "log_file", "policy") if directory else ():
                 if (path := (settings[name] or "").removeprefix("sqlite:///")) and _is_path(path):

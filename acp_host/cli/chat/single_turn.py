@@ -31,7 +31,7 @@ _INITIALIZE: Final[Json] = {
     "clientInfo": _INFO,
     "clientCapabilities": _OFFERS | {"session": {"notices": {}}},
 }
-_CANCELLING: Final = 15.0  # seconds for a cancelled turn to end
+_CANCELLING: Final = 10.0  # seconds for a cancelled turn to end
 
 
 class SingleTurn:
@@ -74,7 +74,10 @@ class SingleTurn:
             raise opening.start_failure("".join(self._early_errors), status)
         if self._request_id is None:
             raise click.ClickException(visible(self._cut_short or failure))
-        return self._outcome(self._ending or _failed(RpcError(errors.INTERNAL_ERROR, failure)))
+        return self._outcome(
+            self._ending
+            or ({} if self._cut_short else _failed(RpcError(errors.INTERNAL_ERROR, failure)))
+        )
 
     async def _converse(self) -> None:
         link, plan = self._link, self._plan
@@ -112,7 +115,10 @@ class SingleTurn:
                 if not self._ending:  # so it had already begun
                     link.send(jsonrpc.notification_frame("session/cancel", session))
                     await asyncio.Future()
-        self._ending = self._ending or {"stopReason": "cancelled"}
+        if not self._ending:
+            self._cut_short = (
+                f"{self._cut_short}. No host confirmed the cancel, so the turn may go on"
+            )
 
     def _on_response(self, response: jsonrpc.Response) -> None:
         if error := response.error:
@@ -140,7 +146,8 @@ class SingleTurn:
                 if is_ours:
                     about = params.get("toolCall", {}).get("title") or asks.title_of(params)
                     self._unanswered.append(about or "a tool call")
-                    self._link.send(jsonrpc.result_frame(request_id, asks.refusal(method, params)))
+                    result = asks.refusal(method, params) | {"_meta": {asks.UNATTENDED_META: True}}
+                    self._link.send(jsonrpc.result_frame(request_id, result))
             case jsonrpc.Request(request_id, method):
                 self._link.send(jsonrpc.error_frame(request_id, errors.method_not_found(method)))
 

@@ -412,7 +412,8 @@ class Attachment:
         if asks.decides(ask, response.result) and is_within_depth(response.result):
             if "elicitationId" in ask["params"]:
                 self._visits.add(str(ask["params"]["elicitationId"]))
-            self.hosted.answer(ask_id, response.result, self.peer.caller.name)
+            actor = asks.decider(ask, response.result, self.peer.caller.name)
+            self.hosted.answer(ask_id, response.result, actor)
         else:
             self.passed.add(ask_id)
             self.hosted.clients_changed()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from hashlib import sha256
+from typing import Final
 
 from acp_host.codec import Json, dumps
 from acp_host.conversation import asks, commands, forms
@@ -25,6 +26,8 @@ from acp_host.store.store import Store
 
 # Keeps a host, given as it describes itself, from resting. Raises OSError if it has gone.
 Wake = Callable[[Json], AbstractContextManager[object]]
+
+_ACTIONS: Final = {"accept": "Sent", "decline": "Declined", None: "Dismissed"}
 
 
 class ControlError(Exception):
@@ -74,6 +77,8 @@ class Control:
         found = await self._store.reading(lambda conn: self.waiting(conn, caller))
         question = next((each for each in found if each.id == ask_id.strip().lower()), None)
         if question is None:
+            if any(each.id.startswith(ask_id.strip().lower()) for each in found):
+                raise ControlError(400, "Give the question's whole ID")
             raise ControlError(404, gone)
         _check(caller, question.state)
         try:
@@ -84,7 +89,7 @@ class Control:
         if (await self._submit(caller, question.session_id, answer))["late"]:
             raise ControlError(404, gone)
         option = asks.chosen_option(question.params, result)
-        return str(option.get("name")) if option else result.get("action", "cancelled")
+        return str(option.get("name")) if option else _ACTIONS[result.get("action")]
 
     async def stop(self, caller: Caller, session_id: str, turn: int) -> None:
         """Cancel that turn, and no later one."""

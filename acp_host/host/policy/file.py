@@ -75,6 +75,10 @@ class _Reader:
             case found:
                 why = 'a rule needs an action: "allow", "deny" or "ask"'
                 raise self._error(start, "action" if found else "rule", why)
+        if any(path.startswith("!") for path in given.get("path", ())):
+            raise self._error(
+                start, "path", "a path cannot begin with !, as rules have no exceptions"
+            )
         for kind in given.get("kind", ()):
             if kind.lower() not in KINDS and not kind.startswith("_") and "*" not in kind:
                 raise self._error(start, "kind", f"{kind!r} is none of {', '.join(KINDS)}")

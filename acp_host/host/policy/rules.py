@@ -107,7 +107,7 @@ def _forms(patterns: Iterable[str]) -> list[str]:
 
 def _words(command: str | None) -> list[str]:
     """Any of which may name a file."""
-    return _OPERATORS.sub(" ", _QUOTING.sub("", command or "")).replace("=", " ").split()
+    return re.findall(r"[^\s=:]+", _OPERATORS.sub(" ", _QUOTING.sub("", command or "")))
 
 
 def _places(request: PermissionRequest, paths: Iterable[str]) -> Iterator[PurePath]:

@@ -8,7 +8,7 @@ import anyio
 from acp_host.codec import MAX_DEPTH, Json, dumps_within, loads
 from acp_host.conversation import asks, facts
 from acp_host.conversation.commands import Answer
-from acp_host.conversation.events import Draft
+from acp_host.conversation.events import Draft, host_notice
 from acp_host.host.policy.policy import Decision, without_always
 from acp_host.store.coordination import Presence
 from acp_host.store.journal import Journal, new_id
@@ -46,6 +46,10 @@ class Questions:
         ask_id = self._open(method, params)
         if decision:  # in the same commit, so no client is asked
             self.answer(Answer(ask_id, decision.result), decision.actor)
+            if asks.outcome_of(params, decision.result) != "allow_once":
+                journal.add(
+                    host_notice(f"Denied by {decision.actor}: {asks.title_of(params):.200}")
+                )
         elif ask_id in journal.state.asked:
             self._report_state(True)
             self._changed.notify()

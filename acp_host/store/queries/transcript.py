@@ -33,7 +33,7 @@ _ENDED: Final = (*FINAL_STATUSES, "interrupted")
 _OPTIONS: Final = "config_option_update"
 _ACTS: Final = {
     Fact.CANCELLED: "Cancelled",
-    Fact.SUSPENDED: "Handed over, as the host was stopping",
+    Fact.SUSPENDED: "Handed over by a stopping host",
     Fact.RESUMED: "Resumed by another host",
     Fact.CLOSED: "Closed",
     Fact.ARCHIVED: "Archived",
