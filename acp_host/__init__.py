@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from acp_host.protocol.errors import RpcError
     from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
     from acp_host.store.feed import FeedItem
+    from acp_host.store.queries.search import Hit
+    from acp_host.store.sessions import SessionInfo, SessionPage
     from acp_host.store.store import Store
     from acp_host.transports.asgi import App
 
@@ -32,6 +34,7 @@ __all__ = [
     "Entity",
     "Event",
     "FeedItem",
+    "Hit",
     "Host",
     "Limits",
     "Peer",
@@ -39,6 +42,8 @@ __all__ = [
     "Policy",
     "RpcError",
     "Session",
+    "SessionInfo",
+    "SessionPage",
     "Steer",
     "Store",
     "StoreError",
@@ -63,6 +68,8 @@ _HOMES = {
     "protocol.errors": ["RpcError"],
     "store.errors": ["ConflictError", "StoreError", "UnknownSessionError"],
     "store.feed": ["FeedItem"],
+    "store.queries.search": ["Hit"],
+    "store.sessions": ["SessionInfo", "SessionPage"],
     "store.store": ["Store"],
     "transports.asgi": ["App"],
     "guard": ["Limits"],

@@ -4,6 +4,9 @@ import sys
 
 
 def main() -> None:
+    # For a terminal login, an editor adds this to its command line. After `--` it is an agent's.
+    if sys.argv[-1] == "--login" and "--" not in sys.argv and sys.argv[1] in ("stdio", "--login"):
+        sys.argv[1:] = ["login"]
     if sys.argv[1:2] == ["stdio"] and sys.platform != "win32":
         from acp_host.transports.relay import relay_if_running
 

@@ -7,7 +7,8 @@ from acp_host.testing import connect
 
 
 @pytest.mark.anyio
-async def test_only_allowed_notes_are_kept():
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_only_allowed_notes_are_kept(anyio_backend):
     async with connect(Notebook()) as client:
         await client.configure("numbered", True)
         assert (await client.prompt("Skip this")).tool_calls[0]["status"] == "failed"

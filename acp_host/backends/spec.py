@@ -11,6 +11,12 @@ from acp_host.host.api.backend import Backend
 from acp_host.host.api.turn import Reply
 
 ENTRY_POINTS: Final = "acp_host.backends"
+# By the package of the object's class, so that no framework is imported to find out.
+_ADAPTERS: Final = {
+    "langgraph": ("langgraph", "LangGraphBackend"),
+    "agents": ("openai_agents", "OpenAIAgentsBackend"),
+    "pydantic_ai": ("model", "ModelBackend"),
+}
 
 
 def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Reply:
@@ -22,6 +28,10 @@ def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Repl
         from acp_host.backends.echo import Echo
 
         return Echo()
+    if spec == "model":
+        from acp_host.backends.model.login import LoggedIn
+
+        return LoggedIn()
     if spec.startswith("model:"):
         from acp_host.backends.model import from_spec
 
@@ -33,9 +43,19 @@ def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Repl
         from acp_host.backends.agent import SdkAgent
 
         return SdkAgent(found)
+    if not isinstance(found, Backend):
+        packages = {each.__module__.partition(".")[0] for each in type(found).__mro__}
+        for module, adapter in (_ADAPTERS[name] for name in packages & _ADAPTERS.keys()):
+            try:
+                backend: Backend = getattr(import_module(f"{__package__}.{module}"), adapter)(found)
+            except ValueError as error:
+                raise SpecError(f"Cannot serve {spec}: {error}") from None
+            return backend
     if isinstance(found, Backend) or (callable(found) and not isinstance(found, type)):
         return found
-    raise SpecError(f"{spec} is neither an async function nor a Backend")
+    raise SpecError(
+        f"{spec} is neither an async function nor a Backend, nor a framework's agent or graph"
+    )
 
 
 def _attribute(spec: str) -> object:

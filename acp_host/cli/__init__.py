@@ -24,6 +24,7 @@ _COMMANDS: Final = {
     "events": "events",
     "stdio": "stdio",
     "serve": "serve",
+    "login": "login",
     "token": "token",
     "status": "status",
     "stop": "stop",

@@ -44,9 +44,15 @@ def host_options[F: Callable[..., Any]](command: F) -> F:
         option(
             "--backend",
             metavar="SPEC",
-            help="echo (the default), model:PROVIDER:NAME, package.module:attribute "
-            "or an entry point's name.",
+            help="echo (the default), model (see `login`), model:PROVIDER:NAME, "
+            "package.module:attribute or an entry point's name.",
         ),
+        option(
+            "--tools",
+            type=click.Choice(["on", "off"], case_sensitive=False),
+            help="Whether the model backend can read, edit and run. Under `serve` it is off.",
+        ),
+        option("--mcp-config", metavar="FILE", help="MCP servers for every session, as JSON."),
         option(
             "--max-protocol",
             type=click.IntRange(1, 2),
@@ -97,13 +103,18 @@ def host_options[F: Callable[..., Any]](command: F) -> F:
 
 
 def make_host(
-    db: str | None, backend: str | None, agent_command: tuple[str, ...], **settings: Any
+    db: str | None,
+    backend: str | None,
+    agent_command: tuple[str, ...],
+    tools: str | None = None,
+    **settings: Any,
 ) -> Host:
     import logging
 
     from acp_host.backends.errors import SpecError
     from acp_host.backends.spec import load_backend
     from acp_host.cli import recipes
+    from acp_host.host.api.mcp_config import McpConfigError
     from acp_host.host.api.validation import DeclarationError
     from acp_host.host.host import Host
     from acp_host.host.policy.file import PolicyError
@@ -115,10 +126,16 @@ def make_host(
     try:
         with stdio.reserved():
             loaded = load_backend(backend or "echo", agent_command)
+        if tools:
+            from acp_host.backends.model import ModelBackend
+
+            if not isinstance(loaded, ModelBackend):
+                raise click.UsageError("--tools is for the model backend")
+            loaded.tools = tools == "on"
         host = Host(loaded, db, **settings)
-    except (SpecError, DeclarationError, PolicyError, stdio.ReservedError) as error:
+    except (SpecError, DeclarationError, McpConfigError, PolicyError, stdio.ReservedError) as error:
         raise click.UsageError(str(error)) from None
-    recipe = recipes.Recipe.here(backend, agent_command, settings.get("policy"))
+    recipe = recipes.Recipe.here(backend, agent_command, settings | {"tools": tools})
     host.on_named = lambda name: recipes.save(host.store.database.name, name, recipe)
     gc.freeze()  # so that no collection stalls a stream to look through every module
     return host

@@ -60,7 +60,7 @@ def _relay(idle: float, log_file: str | None, settings: dict[str, Any]) -> None:
     from acp_host.transports import background_launch as launch
 
     backend, agent = settings["backend"] or "echo", settings["agent_command"]
-    is_built_in = not agent and (backend == "echo" or backend.startswith("model:"))
+    is_built_in = not agent and backend.partition(":")[0] in ("echo", "model")
     log = Path(log_file or default_log()).expanduser()
     # Any setting may name a file. The database and the log change by themselves.
     words = [*agent, *(v for k, v in settings.items() if k != "db" and isinstance(v, str | Path))]
@@ -70,9 +70,8 @@ def _relay(idle: float, log_file: str | None, settings: dict[str, Any]) -> None:
     paths += os.environ.get("PATH", "").split(os.pathsep)
     if settings["db"] and "://" not in (db := settings["db"].removeprefix("sqlite:///")):
         paths.append(os.path.expanduser(db))
-    if settings["policy"]:
-        paths.append(policy := os.path.expanduser(settings["policy"]))
-        files.append(policy)
+    named = [os.path.expanduser(settings[n]) for n in ("policy", "mcp_config") if settings[n]]
+    paths, files = paths + named, files + named
     plan = launch.Plan(
         partial(make_host, **settings),
         idle,

@@ -24,14 +24,16 @@ from acp_host.conversation.events import (
     is_interruption,
     member,
     objects,
+    text_block,
     text_of,
     typed,
 )
 from acp_host.conversation.fold import CHUNK_KINDS, Key, is_id, patch
+from acp_host.conversation.titles import title_of
 
 # Raise it when `State` gains a field, or folds an event differently. A snapshot of any other
 # version is then passed over, and the state is folded again from the log.
-SNAPSHOT_VERSION: Final = 4
+SNAPSHOT_VERSION: Final = 5
 _VERSION: Final = "needs a newer acp-host"  # a 0.1.0 that is still running quotes it in its error
 
 ACTIVITIES: Final = ("working", "waiting", "interrupted", "idle")
@@ -70,6 +72,7 @@ class State:
     asked: dict[str, Json] = field(default_factory=dict)  # by ask ID
     info: Json = field(default_factory=dict)
     titled_by_user: bool = False
+    first_words: str = ""  # the title, where no host is there to log one
     usage: Json = field(default_factory=dict)
     config_options: list[Json] = field(default_factory=list)
     commands: list[Json] = field(default_factory=list)
@@ -84,7 +87,7 @@ class State:
 
     @property
     def title(self) -> str | None:
-        title = self.info.get("title")
+        title = self.info.get("title", self.first_words or None)
         return title if isinstance(title, str) else None
 
     @property
@@ -157,6 +160,8 @@ class State:
         if entry.turn is not None and entry.turn > self.turns:
             self.turns, self.in_turn, self.prompt_id = entry.turn, True, entry.message_id
             self.interrupted, self.spent, self.resumable = False, {}, {}
+            if entry.kind in FROM_USER and not self.first_words:
+                self.first_words = title_of(_opening_blocks(entry))
         if entry.kind not in CHUNK_KINDS and isinstance(entry, Event):
             if entry.kind.startswith(FACT_PREFIX):
                 self._apply_fact(entry)
@@ -273,6 +278,13 @@ def snapshot_fields(snapshot: Json) -> Json | None:
     """The fields of a stored `State.as_json`, or None if it has another version's."""
     is_current = snapshot.get(_VERSION) == SNAPSHOT_VERSION
     return _without(snapshot, _VERSION) if is_current else None
+
+
+def _opening_blocks(entry: Entry) -> list[Json]:
+    if not isinstance(entry, Event):  # only the first, as chunks are batched by chance
+        return [text_block(entry.texts[0])]
+    content = entry.update.get("content")
+    return objects(content if isinstance(content, list) else [content])
 
 
 def _patched(current: Json, update: Json) -> Json:

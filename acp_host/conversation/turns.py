@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Iterable
 
 from acp_host.codec import Json
 from acp_host.conversation import asks, facts, queue
-from acp_host.conversation.events import Draft, Fact, fork_point
+from acp_host.conversation.events import FROM_USER, Draft, Fact, fork_point
 from acp_host.conversation.fold import Key
 from acp_host.conversation.state import State
 from acp_host.conversation.statuses import Statuses
@@ -35,6 +35,13 @@ def insertion(
     if "title" not in state.info and (title := title_of(blocks)):
         drafts.append(Draft({"sessionUpdate": "session_info_update", "title": title}))
     return drafts
+
+
+def recorded(state: State, updates: list[Json], actor: str | None) -> list[Draft]:
+    """What a writer with no host appends. No question outlives its turn."""
+    ends = (each["sessionUpdate"] in FROM_USER or each.get("state") == "idle" for each in updates)
+    closing = asks.dismissals(state, state.asked, None) if state.asked and any(ends) else []
+    return [*closing, *(Draft(update, actor) for update in updates)]
 
 
 def report(

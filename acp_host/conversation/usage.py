@@ -11,6 +11,8 @@ from typing import Any, Final
 from acp_host.codec import Json
 from acp_host.conversation.events import member, objects, typed
 
+# On figures that follow from those in the log, and so add nothing to them.
+DERIVED_META: Final = "acp_host/derived"
 MODEL_META: Final = "acp_host/model"  # in the `_meta` of a turn's usage
 _FIELDS: Final = {
     "total": "totalTokens",
@@ -60,6 +62,12 @@ def as_update(report: Any) -> Json | None:
     return {"sessionUpdate": "token_usage", "usage": counts} | ({"model": model} if model else {})
 
 
+def as_report(spent: Json) -> Json:
+    """The sum of a turn's `token_usage`s, for the clients that look only at its end."""
+    counts = {_FIELDS[name]: number for name, number in summed(by_model(spent).values()).items()}
+    return counts | {"_meta": {DERIVED_META: True}}
+
+
 def summed(each: Iterable[Tokens]) -> Tokens:
     result: Tokens = {}
     for tokens in each:
@@ -76,6 +84,8 @@ def by_model(spent: Json) -> ByModel:
 def with_count(spent: Json, update: Json) -> Json:
     """What a turn has spent after a `token_usage`, or after the `state_update` that ends it."""
     usage = update.get("usage")
+    if member(usage, "_meta", DERIVED_META):
+        return spent
     model = typed(update, "model", str) or typed(member(usage, "_meta"), MODEL_META, str) or ""
     # The adapters' list has subagents and compaction too, which their `usage` leaves out.
     listed = _listed(member(update, "_meta", "quota", "model_usage"), "token_count")
@@ -88,7 +98,7 @@ def with_count(spent: Json, update: Json) -> Json:
 def with_totals(spent: Json, meter: Json, update: Json) -> tuple[Json, Json]:
     """What a turn has spent after a `usage_update`, and the `meter`: the last running totals."""
     spent, after, fell = dict(spent), dict(meter), False
-    cost = update.get("cost")
+    cost = None if member(update, "cost", "_meta", DERIVED_META) else update.get("cost")
     amount, currency = member(cost, "amount"), typed(cost, "currency", str)
     currency = currency and currency.upper()
     # An agent that is crashing may report zero, and then go on from its earlier total.

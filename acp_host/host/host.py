@@ -11,6 +11,7 @@ import anyio
 from acp_host.codec import Json
 from acp_host.host.api.backend import Backend, FunctionBackend
 from acp_host.host.api.caller import Caller
+from acp_host.host.api.mcp_config import read_servers
 from acp_host.host.api.peer import OUTBOX_BYTES, Outbox, Peer, Send
 from acp_host.host.api.turn import Reply
 from acp_host.host.api.validation import check_declarations
@@ -46,7 +47,7 @@ class Host(Node):
 
     `policy` decides permission requests. `notify`, a function or a shell command, is told when a
     question has waited for `notify_after`, or a turn ends with no client. `link` is the address
-    of the web pages, for it to lead to.
+    of the web pages, for it to lead to. `mcp_config` is a file of MCP servers for every session.
     """
 
     outbox_bytes = OUTBOX_BYTES
@@ -67,6 +68,7 @@ class Host(Node):
         notify: Notify | None = None,
         notify_after: float = 15.0,
         link: str | None = None,
+        mcp_config: str | os.PathLike[str] | None = None,
     ) -> None:
         if max_protocol not in (1, 2):
             raise ValueError("max_protocol must be 1 or 2")
@@ -80,7 +82,7 @@ class Host(Node):
         self.wait = wait
         self.policy = policy if policy is None or isinstance(policy, Policy) else Policy(policy)
         self.notifier = Notifier(self.store, notify, notify_after, link)
-        self.resumes = resumption.digest(self.backend)
+        self.mcp_servers = read_servers(mcp_config) if mcp_config else []
         self.cancel_deadline = (
             self.backend.cancel_deadline if cancel_deadline is None else cancel_deadline
         )
@@ -102,7 +104,7 @@ class Host(Node):
         run_stdio(self)
 
     async def __aenter__(self) -> Self:
-        self.id = os.urandom(12).hex()
+        self.id, self.resumes = os.urandom(12).hex(), resumption.digest(self.backend)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.store)
             await stack.enter_async_context(self.backend.lifespan())

@@ -94,7 +94,12 @@ class Dialect:
         """What a client that attaches must know about the session as it is now."""
         updates = [state.usage] if state.usage else []
         if state.title is not None or "_meta" in state.info:
-            updates.append(state.info | {"updatedAt": rfc3339(state.updated_at)})
+            titled = (
+                {"sessionUpdate": "session_info_update", "title": state.title}
+                if state.title
+                else {}
+            )
+            updates.append(titled | state.info | {"updatedAt": rfc3339(state.updated_at)})
         return b"".join(map(self.frames, [*updates, state.status]))
 
     def setup(self, state: State) -> Json:

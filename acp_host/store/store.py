@@ -1,84 +1,53 @@
 """`Store`: the log on its own, for an agent that wants only persistence."""
 
-import asyncio
 import builtins
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice
-from typing import Any, Final, Self
+from typing import Any, Final
 
-import anyio.to_thread
 from sqlalchemy import Connection, select
 
-from acp_host.codec import Json
-from acp_host.conversation import rewinds
+from acp_host.codec import Json, dumps_within, loads
+from acp_host.conversation import asks, chat, facts, rewinds, turns
 from acp_host.conversation.config import options_after
-from acp_host.conversation.events import MAX_SEQ, Entry, Event, Fact, expand
+from acp_host.conversation.events import MAX_SEQ, Draft, Entry, Event, Fact, expand
 from acp_host.conversation.fold import Entity, checked_id
 from acp_host.conversation.state import State
-from acp_host.locations import default_database
-from acp_host.store import coordination, history, sessions, tables
+from acp_host.protocol import from_v1
+from acp_host.protocol.capabilities import Client
+from acp_host.protocol.dialect import Dialect
+from acp_host.protocol.dialect_v1 import V1Dialect
+from acp_host.store import blocking, history, notes, replay, sessions, tables
 from acp_host.store.activity import abandoned_keys
-from acp_host.store.append import Tip, settle
-from acp_host.store.database import Database, Location
+from acp_host.store.append import Tip
+from acp_host.store.database import Location
+from acp_host.store.engine import Engine
 from acp_host.store.errors import ConflictError, StoreError, UnknownSessionError
-from acp_host.store.feed import FeedItem, FeedReader, changed_since
-from acp_host.store.journal import Journal, checked, created, new_session_id
+from acp_host.store.feed import FeedItem, FeedReader
+from acp_host.store.journal import checked, created, new_id, new_session_id
 from acp_host.store.log import LogReader
-from acp_host.store.migrate import ensure_schema
-from acp_host.store.opening import open_database
+from acp_host.store.queries.search import Hit, search
 from acp_host.store.sessions import PAGE_SIZE, SessionPage, load_tip
-from acp_host.store.watcher import TICK, Watcher
-from acp_host.store.writer import Writer
+from acp_host.store.watcher import TICK
 
-_RETIRED_AT_ONCE: Final = 32
-_READERS: Final = 8
-_JOBS: Final = 2
 _FOLLOW_TIMEOUT: Final = 1.0
 
 
-class Store:
+class Store(Engine):
     """Sessions as append-only logs. Use it as `async with Store("sessions.db") as store`.
 
     `db` is a SQLite path or a `postgresql://` URL; the default is the user's own database.
     """
 
-    database: Database
-    writer: Writer
-    watcher: Watcher
-    open_journals = 1024  # the sessions that it keeps ready to append to
-
-    def __init__(self, db: Location | None = None, *, create: bool = True) -> None:
-        self._location = default_database() if db is None else db
-        self._create = create
-        self._journals: dict[str, Journal] = {}
-        self._writing: asyncio.Task[None] | None = None
-
-    async def __aenter__(self) -> Self:
-        self._threads = anyio.CapacityLimiter(_READERS)
-        self._job_threads = anyio.CapacityLimiter(_JOBS)
-        self._write_thread = anyio.CapacityLimiter(1)
-        self.database = await anyio.to_thread.run_sync(
-            lambda: open_database(self._location, create=self._create)
-        )
-        self.writer, self.watcher = Writer(self.database), Watcher(self.database)
-        self._writing = asyncio.create_task(self.writer.run())
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        writing, self._writing = self._writing, None
-        assert writing
-        self.writer.close()
-        with anyio.CancelScope(shield=True):
-            try:
-                await writing
-                while self._journals:
-                    await self._retire_oldest()
-            finally:
-                await anyio.to_thread.run_sync(self.watcher.close)
-                await anyio.to_thread.run_sync(self.database.close)
+    @classmethod
+    def blocking(
+        cls, db: Location | None = None, *, create: bool = True
+    ) -> AbstractContextManager[Any]:
+        """For synchronous code: `with Store.blocking(db) as store`, and no `await` or `async`."""
+        return blocking.opened(cls(db, create=create))
 
     async def create(
         self, cwd: Location, *, session_id: str | None = None, owner: str | None = None
@@ -109,24 +78,96 @@ class Store:
         raises ConflictError unless that is the number of the session's last event.
         """
 
-        def each_checked(state: State) -> list[Json]:
+        def each_checked(state: State) -> list[Draft]:
             options, result = state.config_options, []
             for update in updates:
                 result.append(checked(update, options))
                 options = options_after(options, result[-1])  # a later mode change needs them
-            return result
+            return turns.recorded(state, result, actor)
 
         return await self._append(session_id, each_checked, expected_seq, actor)
 
+    async def record_question(self, session_id: str, request: Any) -> str:
+        """Log a permission request, in either version, before you send it. Returns its ID."""
+        params = loads(dumps_within(from_v1.as_json(request)))
+        params.pop("sessionId", None)
+        params = from_v1.permission(params) if isinstance(params.get("toolCall"), dict) else params
+        if not params.get("options"):
+            raise ValueError("A permission request needs options")
+        asked = facts.asked(askId=new_id("ask"), method=asks.PERMISSION, params=params)
+        call = asks.subject_tool_call(params) or {}
+        # Clients apply the subject as a patch.
+        patch = [checked(call | {"sessionUpdate": "tool_call_update"}, [])] if len(call) > 1 else []
+        await self._append(session_id, lambda _: [*map(Draft, [*patch, asked])], None, None)
+        return str(asked["askId"])
+
+    async def record_answer(
+        self, session_id: str, question_id: str, response: Any, *, actor: str | None = None
+    ) -> bool:
+        """Log the client's response before you act on it. Returns whether it allows the call."""
+        result, outcomes = loads(dumps_within(from_v1.as_json(response))), []
+
+        def answered(state: State) -> list[Draft]:
+            if (ask := state.asked.get(question_id)) is None:
+                return []
+            outcomes.append(asks.outcome_of(ask["params"], result))
+            return [Draft(facts.answered(askId=question_id, result=result), actor)]
+
+        await self._append(session_id, answered, None, actor)
+        if not outcomes:
+            raise ConflictError(f"The question {question_id!r:.100} is not open")
+        return outcomes[-1].startswith("allow")
+
+    async def remember(self, session_id: str, name: str, value: Any) -> None:
+        """Keep a JSON value in the log, which no client is sent. A later value replaces it."""
+        note = Draft(notes.fact(name, value))
+        await self._append(session_id, lambda _: [note], None, None)
+
+    async def recall(self, session_id: str, name: str) -> Any:
+        """What `remember` last kept under a name, or None."""
+
+        def recall(conn: Connection) -> Any:
+            tip = load_tip(conn, session_id)
+            return notes.value(conn, tip.key, name, tip.state.rewinds)
+
+        return await self.reading(recall)
+
+    async def fork(
+        self, session_id: str, *, cwd: Location | None = None, owner: str | None = None
+    ) -> str:
+        """Copy the finished turns into a new session, and return its ID."""
+        from acp_host.store.maintenance.fork import fork
+
+        state, fork_id = (await self._listed(session_id)).state, new_session_id()
+        made = created(state.cwd if cwd is None else os.path.abspath(cwd), owner or state.owner)
+        where = {"cwd": made["cwd"], "owner": made["owner"], "actor": owner, "cursor_id": None}
+        await self.working(partial(fork, source_id=session_id, new_id=fork_id, **where))
+        await (await self._reload(fork_id)).announce()
+        return fork_id
+
+    async def purge(self, session_id: str, *, actor: str = "store") -> None:
+        """Erase a session for good. Its forks stay. Raises ConflictError if a host is using it."""
+        from acp_host.store.maintenance import purge
+
+        checked_id(actor, "actor")
+        await self.reading(lambda conn: sessions.key_of(conn, session_id))
+        chosen = await self.reading(partial(purge.choose, session_ids=[session_id]))
+        self._journals.pop(session_id, None)
+        for conflict in await self.working(partial(purge.purge, chosen=chosen, actor=actor)):
+            raise conflict
+
     async def delete(self, session_id: str, *, actor: str | None = None) -> None:
         """Hide a session from lists and clients. Its log stays."""
-        await self._append(session_id, lambda _: [{"sessionUpdate": Fact.DELETED}], None, actor)
+        deleted = Draft({"sessionUpdate": Fact.DELETED}, actor)
+        await self._append(session_id, lambda _: [deleted], None, actor)
 
     async def restore(self, session_id: str, *, actor: str | None = None) -> None:
         """Undo `delete`."""
 
-        def restored(state: State) -> list[Json]:
-            return [] if state.deleted_at is None else [{"sessionUpdate": Fact.RESTORED}]
+        def restored(state: State) -> list[Draft]:
+            return (
+                [] if state.deleted_at is None else [Draft({"sessionUpdate": Fact.RESTORED}, actor)]
+            )
 
         await self._append(session_id, restored, None, actor, even_deleted=True)
 
@@ -170,6 +211,45 @@ class Store:
             return [entity for entity in found if entity.type not in ("note", "cursor")]
 
         return await self.reading(transcript)
+
+    async def chat_messages(self, session_id: str) -> builtins.list[Json]:
+        """The conversation as the messages of a chat API, tool calls and their results included."""
+        return chat.messages(await self.transcript(session_id))
+
+    async def replay(
+        self, session_id: str, *, protocol: int = 1, capabilities: Any = None
+    ) -> AsyncIterator[Json]:
+        """The updates that loading the session must send to a client with these capabilities."""
+        if protocol not in (1, 2):
+            raise ValueError("The protocol must be 1 or 2")
+        client = Client.read(protocol, {}, from_v1.as_json(capabilities or {}), {})
+        dialect = (V1Dialect if protocol == 1 else Dialect)(session_id, client)
+        tip, after = await self._listed(session_id), 0
+
+        def updates(frames: bytes) -> builtins.list[Json]:
+            sent = (loads(frame)["params"] for frame in frames.splitlines())
+            return [each["update"] for each in sent if each["sessionId"] == session_id]
+
+        while after < tip.state.head:
+            page = await self.reading(partial(replay.read, tip.key, tip.state, protocol, after))
+            for update in updates(page.frames(dialect)):
+                yield update
+            after = page.last_seq
+        for update in updates(dialect.frames(replay.COMPLETE) + dialect.current(tip.state)):
+            yield update
+
+    async def _listed(self, session_id: str) -> Tip:
+        tip = await self.reading(lambda conn: load_tip(conn, session_id))
+        if tip.state.deleted_at is not None:
+            raise UnknownSessionError(session_id)
+        return tip
+
+    async def search(
+        self, text: str, *, session_id: str | None = None, owner: str | None = None, limit: int = 20
+    ) -> builtins.list[Hit]:
+        """The items that have all of these words, in the newest session first."""
+        within = partial(search, session_id=session_id, owner=owner, limit=limit)
+        return await self.reading(lambda conn: within(self.database, conn, text))
 
     async def follow(self, session_id: str, *, after: int = 0) -> AsyncIterator[Event]:
         """Like `read`, and then each new event as any process commits it.
@@ -235,145 +315,6 @@ class Store:
                 abandoned=abandoned_keys(self.database, conn),
             )
         )
-
-    # For the layers above.
-
-    async def reading[T](self, query: Callable[[Connection], T]) -> T:
-        """Run a function on a snapshot of the database, off the event loop."""
-
-        def run() -> T:
-            with self.database.read() as conn:
-                return query(conn)
-
-        return await self._in_thread(run)
-
-    async def _in_thread[T](self, work: Callable[[], T]) -> T:
-        self._check_open()
-        return await anyio.to_thread.run_sync(work, limiter=self._threads)
-
-    async def changed_since(self, position: int | None) -> tuple[int, set[int] | None]:
-        return await self._in_thread(lambda: changed_since(self.database, position))
-
-    async def working[T](self, job: Callable[[Database], T]) -> T:
-        """Run a long job, which takes its own transactions, off the event loop."""
-        self._check_open()
-        return await anyio.to_thread.run_sync(job, self.database, limiter=self._job_threads)
-
-    def rest(self) -> None:
-        """Let go of the database, so that its file is whole and can be copied or overwritten."""
-        self.database.is_resting = True
-
-    async def wake(self) -> None:
-        """Raises StoreError if what is there now cannot be used."""
-        if self.database.is_resting:
-            await self._in_thread(lambda: ensure_schema(self.database, create=True))
-            self.database.is_resting = False
-
-    async def writing[T](self, change: Callable[[Connection], T]) -> T:
-        """Run a function in a transaction, off the event loop."""
-
-        def run() -> T:
-            with self.database.write() as conn:
-                return change(conn)
-
-        self._check_open()
-        return await anyio.to_thread.run_sync(run, limiter=self._write_thread)
-
-    def journal(
-        self, tip: Tip, on_commit: Callable[[builtins.list[Entry]], None] | None = None
-    ) -> Journal:
-        def committed(entries: list[Entry]) -> None:
-            self.watcher.wrote(tip.key)
-            if on_commit:
-                on_commit(entries)
-
-        self._check_open()
-        journal = Journal(self.writer, tip)
-        journal.on_commit = committed
-        return journal
-
-    def _check_open(self) -> None:
-        if self._writing is None:
-            raise StoreError("The store is not open: use it in an `async with` block")
-
-    async def _keep(self, journal: Journal) -> None:
-        self._journals[journal.tip.session_id] = journal
-        if len(self._journals) > self.open_journals:
-            await self._retire_oldest()
-
-    async def _retire_oldest(self) -> None:
-        oldest = [self._journals.pop(each) for each in [*islice(self._journals, _RETIRED_AT_ONCE)]]
-        if unsettled := [journal for journal in oldest if journal.tip.projector.has_open]:
-            with suppress(StoreError):  # an open message is still found, only more slowly
-                await anyio.to_thread.run_sync(self._settle, unsettled, limiter=self._write_thread)
-
-    def _settle(self, journals: builtins.list[Journal]) -> None:
-        """A new epoch makes any writer that remembers these messages as open read them afresh."""
-        row = tables.sessions.c
-        fence = tables.sessions.update().where(row.holder.is_(None)).values(epoch=row.epoch + 1)
-        with self.database.write() as conn:
-            for journal in journals:
-                as_we_left_it = row.key == journal.tip.key, row.head == journal.committed
-                if conn.execute(fence.where(*as_we_left_it)).rowcount:
-                    settle(self.database, conn, load_tip(conn, journal.tip.session_id))
-
-    async def _append(
-        self,
-        session_id: str,
-        prepare: Callable[[State], builtins.list[Json]],
-        expected_seq: int | None,
-        actor: str | None,
-        even_deleted: bool = False,
-    ) -> int:
-        if actor is not None:
-            checked_id(actor, "actor")
-        journal, fresh = self._journals.get(session_id), False
-        while True:
-            if journal is None or journal.failure:
-                journal, fresh = await self._reload(session_id), True
-            state = journal.state
-            refusal: StoreError | None = None
-            updates = prepare(state)
-            if state.deleted_at is not None and not even_deleted:
-                refusal = UnknownSessionError(session_id)
-            elif expected_seq not in (None, state.head):
-                refusal = ConflictError(
-                    f"Session {session_id} is at sequence {state.head}, not {expected_seq}"
-                )
-            if not fresh and (refusal or not updates):
-                # Only the database can say no: another process may have moved on.
-                journal, fresh = await self._reload(session_id), True
-                continue
-            if refusal:
-                raise refusal
-            for update in updates:
-                journal.add(update, actor)
-            head = journal.state.head
-            try:
-                await journal.flush()
-            except ConflictError:
-                continue
-            if session_id not in self._journals:  # retired meanwhile, before these were written
-                await self._keep(journal)
-            return head
-
-    async def _reload(self, session_id: str) -> Journal:
-        tip = await self.reading(lambda conn: load_tip(conn, session_id))
-        if tip.holder is not None:
-            tip = await self.writing(partial(self._take_from_host, session_id, tip.holder))
-        current = self._journals.get(session_id)
-        usable = current and not current.failure and current.tip.epoch >= tip.epoch
-        if current and usable and current.state.head >= tip.state.head:
-            return current
-        await self._keep(journal := self.journal(tip))
-        return journal
-
-    def _take_from_host(self, session_id: str, holder: str, conn: Connection) -> Tip:
-        dead = [] if self.database.is_alive(conn, holder) else [holder]
-        tip = coordination.claim(self.database, conn, session_id, None, dead)
-        if tip is None:
-            raise ConflictError(f"A host is working in session {session_id}")
-        return tip
 
 
 def _bounded(seq: int) -> int:

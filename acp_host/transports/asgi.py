@@ -69,7 +69,7 @@ class App:
         viewer: bool = True,
         encrypted_elsewhere: bool = False,
     ) -> None:
-        self.host = host
+        self.host, host.backend.is_served = host, True
         self.roots = checked_roots([default_root()] if roots is None else roots)
         self.limits = limits or Limits()
         self._encrypted_elsewhere = encrypted_elsewhere

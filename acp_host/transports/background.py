@@ -96,11 +96,13 @@ class _Server:
                     chores.start_soon(self._stay_reachable, listener)
                     chores.start_soon(self._limit_log)
                     await self._wait_until_unwanted()
+                    why = "asked" if host.stopping else "there is nothing to do"
+                    host.stopping = True  # at once, or an editor could be welcomed and then dropped
                     chores.cancel_scope.cancel()
             finally:
                 self._unpublish()
                 self._path.unlink(missing_ok=True)
-            logger.info("Stopping, as %s", "asked" if host.stopping else "there is nothing to do")
+            logger.info("Stopping, as %s", why)
             await host.stop()
             await self._clients.join(_PARTING)
             await self._clients.close()

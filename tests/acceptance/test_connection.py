@@ -191,8 +191,8 @@ def test_at_the_end_of_input_work_is_finished_and_then_the_process_exits(spawn, 
     assert client.wire.wait() == 0
 
 
-def test_a_question_left_at_the_end_of_input_waits_only_while_unattended(spawn, sqlite_db):
-    client = spawn(sqlite_db, 2, "--unattended", 0.1)
+def test_a_question_left_at_the_end_of_input_waits_only_so_long(spawn, sqlite_db):
+    client = spawn(sqlite_db, 2, "--wait", 0.1)
     client.start_prompt(client.new_session(), ("approve", "Go?"))
     client.asked()
     client.wire.end_input()

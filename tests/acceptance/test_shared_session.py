@@ -221,7 +221,7 @@ def test_work_and_held_prompts_go_on_when_their_client_vanishes(shared_host, db,
 
 def test_a_turn_that_nobody_attends_is_cancelled(shared_host, sqlite_db, tmp_path):
     lifecycle = tmp_path / "lifecycle"
-    host = shared_host(sqlite_db, unattended=0.2, env={"SCRIPTED_LIFECYCLE": str(lifecycle)})
+    host = shared_host(sqlite_db, wait=0.2, env={"SCRIPTED_LIFECYCLE": str(lifecycle)})
     client = host.join()
     session = client.new_session()
     client.start_prompt(session, ("approve", "Go?"))

@@ -40,7 +40,7 @@ def test_text_and_thoughts_stream_and_usage_is_reported(hosted, provider, model,
     assert view.messages[-2:] == [("thought", "An easy one."), ("agent", "Paris, of course.")]
     assert len(client.updates(kind="agent_message_chunk")) == 3
     tokens = provider.last.tokens
-    assert view.usage == {"used": tokens + OUTPUT_TOKENS, "size": 9000}
+    assert (view.usage["used"], view.usage["size"]) == (tokens + OUTPUT_TOKENS, 9000)
     usage = turn.outcome()["usage"]
     assert (usage["inputTokens"], usage["outputTokens"]) == (tokens, OUTPUT_TOKENS)
     assert KEY in str(provider.last.headers)
@@ -195,7 +195,7 @@ def test_a_local_server_needs_no_key_and_gets_no_other(hosted, provider, monkeyp
 
     assert provider.last.body["model"] == "tiny:8b"
     assert KEY not in str(provider.last.headers)
-    assert client.view().usage["size"] == (2048 if listed else 32_000)
+    assert client.view().usage["size"] == (2048 if listed else 4096)
 
 
 def test_a_spec_lists_models():

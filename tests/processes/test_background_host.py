@@ -140,7 +140,7 @@ def test_no_process_is_left_after_the_work_and_the_idle_time(editor, gate, offsp
 
 
 def test_an_abandoned_turn_does_not_keep_the_host(editor, offspring, sqlite_db):
-    client = editor(1, "--idle", 0.1, "--unattended", 0.1)
+    client = editor(1, "--idle", 0.1, "--wait", 0.1)
     client.start_prompt(client.new_session(), ("approve", "Anyone?"), ("hang",))
     client.asked()
     quit_editor(client)

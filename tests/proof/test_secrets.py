@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from acp_host.backends.agent import files
+from acp_host.backends import files
 from acp_host.protocol.errors import RpcError
 from acp_host.store.opening import open_database
 from tests.backends.agents import Puppet

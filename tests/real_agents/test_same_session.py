@@ -112,7 +112,8 @@ def test_an_editor_sees_the_same_and_the_log_has_what_happened(editor, sandbox, 
     assert sql(db, decided) == [("reject_once",)]
     # Each request has 20 tokens in and 7 out. The turn makes four, and Claude one for its title.
     (row,) = json.loads(sandbox.cli("usage", "--by", "agent", "--turn", "1", "--json"))["rows"]
-    counted = [(NAMES[agent], 20 * n, 7 * n) for n in (4, 4 + (agent == "claude"))]
+    requests = {"claude": (4, 5), "codex": (4,), "opencode": (1,)}  # which reports only its last
+    counted = [(NAMES[agent], 20 * n, 7 * n) for n in requests[agent]]
     assert (row["agent"], row["input_tokens"], row["output_tokens"]) in counted
     assert bool(row["cost"]) != bool(row["estimated_cost"])
     assert logs.problems(db) == []

@@ -175,7 +175,15 @@ def test_no_route_shows_another_users_session(serve, db):
         signs = (SECRET, victim.session) if token else (SECRET,)
         return {path for path, text in shown if any(sign in text for sign in signs)}
 
-    reading = {"/", "/session", "/message", "/live-list", "/live-session"}
+    reading = {
+        "/",
+        "/session",
+        "/message",
+        "/live-list",
+        "/live-session",
+        "/waiting",
+        "/live-waiting",
+    }
     auditor = server.token("eve", "auditor")
     assert revealing(server.token()) == revealing(auditor) == reading
     assert revealing(server.token("bob")) == revealing(None) == set()

@@ -28,7 +28,7 @@ def statuses(server, token=None, path="/acp", **headers):
 
 def test_racing_first_starts_show_one_token_once(serve, db):
     servers = [serve(db) for _ in range(3)]
-    [token] = re.findall(r"acph_\w+", "".join(server.url and server.stdout for server in servers))
+    [token] = filter(None, [server.first_token for server in servers])
     assert all(statuses(server, token) == {200} for server in servers)
     assert sql(db, "SELECT name, role FROM tokens") == [("admin", "admin")]
 
@@ -37,7 +37,7 @@ def test_revoking_every_token_does_not_bring_back_a_first_one(cli, serve, sqlite
     cli("token", "create", "ada", "--db", sqlite_db)
     cli("token", "revoke", "ada", "--db", sqlite_db)
     server = serve(sqlite_db)
-    assert server.url and "acph_" not in server.stdout
+    assert not server.first_token
 
 
 def test_a_token_is_always_needed(server):
@@ -91,7 +91,7 @@ def test_revoking_ends_that_tokens_connections_on_every_node(cli, serve, db, con
 
 def test_no_token_reaches_the_database_a_log_or_an_error(cli, serve, db, tmp_path):
     server = serve(db)
-    first = re.search(r"acph_\w+", server.url and server.stdout)[0]
+    first = server.first_token
     token, seen = server.token(), []
     for over in WIRES:
         client = server.join(over=over)
@@ -110,7 +110,7 @@ def test_no_token_reaches_the_database_a_log_or_an_error(cli, serve, db, tmp_pat
     files = [*tmp_path.glob("sessions.db*"), *Path.home().rglob("err")]
     seen += [path.read_bytes() for path in files if path.is_file()]
     assert server.stop() == 0
-    assert server.stdout.count("acph_") == 1
+    assert "acph_" not in server.stdout
     everything = repr([*seen, server.stderr])
     assert "heard: hi" in everything
     assert first[5:] not in everything and token[5:] not in everything

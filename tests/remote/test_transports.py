@@ -201,7 +201,7 @@ def test_a_start_that_fails_does_not_use_up_the_first_token(cli, serve, sqlite_d
         failed = cli("serve", "--db", sqlite_db, "--listen", address, status=1)
     assert f"Cannot listen on {address}" in failed.stderr
     server = serve(sqlite_db)
-    assert server.url and "acph_" in server.stdout
+    assert server.first_token
 
 
 def test_a_binary_frame_is_ignored(server):

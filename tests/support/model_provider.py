@@ -96,6 +96,7 @@ class Provider(ThreadingHTTPServer):
         self.faults = []
         self.window = None  # in tokens of four characters
         self.listed = {}  # more fields for its entry in /models
+        self.loaded = {}  # its entry in Ollama's /api/ps
         self.takes_media = True
         self.numbers = itertools.count(1)
         self.closing = threading.Event()
@@ -141,11 +142,15 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.send_json(200, {"data": [{"id": "tiny", **self.server.listed}]})
+        listed = {"data": [{"id": "tiny", **self.server.listed}]}
+        self.send_json(200, {"models": [self.server.loaded]} if self.path == "/api/ps" else listed)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         path = self.path.partition("?")[0]
+        if path == "/api/generate":
+            self.send_json(200, {"done": True})
+            return
         read, write = model_wires.BY_PATH[path]
         system, items = read(body)
         tokens = len(system + json.dumps(items)) // 4

@@ -71,7 +71,7 @@ def hosted(provider, connect, sqlite_db):
 
         def start(backend, version=2, **settings):
             if isinstance(backend, str):
-                backend = ModelBackend(models=[backend], **settings)
+                backend = ModelBackend(models=[backend], **{"tools": False} | settings)
             ours, theirs = socket.socketpair()
             thread = threading.Thread(target=asyncio.run, args=[serve(backend, theirs)])
             thread.start()

@@ -170,6 +170,12 @@ class Server:
         return eventually(printed, "the server to listen")[1]
 
     @property
+    def first_token(self):
+        """If this start made it."""
+        saved = re.search(r"It is in (.*)", self.url and self.stdout)
+        return saved and Path(saved[1]).read_text().strip()
+
+    @property
     def base(self):
         return self.url.removesuffix("/acp")
 

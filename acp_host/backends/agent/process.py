@@ -3,17 +3,15 @@
 import asyncio
 import os
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 from acp_host.backends.agent.link import log_agent_output
+from acp_host.backends.launch import launch
 from acp_host.backends.redaction import Redactor
 from acp_host.protocol.to_v1 import without_controls
 
-_KEEPER: Final = str(Path(__file__).parent.with_name("keeper.py"))
 _BUFFER_SIZE: Final = 256 * 1024
 _READ_SIZE: Final = 16 * 1024  # what is parsed at once then stays in the processor's cache
 _LONGEST_LINE: Final = 64 * 1024
@@ -45,31 +43,12 @@ class Process:
         """Raises OSError if it cannot be started."""
         redactor.add_environment(env)
         redactor.add_arguments(command)
-        # The host's own settings, such as a database's password, are none of the agent's business.
-        env = {name: value for name, value in env.items() if not name.startswith("ACP_HOST_")}
         executable = locate(command[0], env)
         if executable is None:
             where = "at that path" if os.path.dirname(command[0]) else "on the editor's PATH"
             raise FileNotFoundError(f"there is no such program {where}")
-        far_end, lifeline = os.pipe()
-        options: dict[str, Any] = dict.fromkeys(
-            ("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE
-        )
-        if sys.platform == "win32":
-            argv = [executable, *command[1:]]
-        else:
-            argv = [sys.executable, "-IS", _KEEPER, str(far_end), executable, *command]
-            # In a session of its own, so that killing the host's process group spares the keeper.
-            options |= {"pass_fds": [far_end], "start_new_session": True}
-        try:
-            child = await asyncio.create_subprocess_exec(
-                *argv, env=env, limit=_BUFFER_SIZE, **options
-            )
-        except BaseException:
-            os.close(lifeline)
-            raise
-        finally:
-            os.close(far_end)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
+        child, lifeline = await launch(executable, command, env, limit=_BUFFER_SIZE, **pipes)
         return cls(child, lifeline, redactor)
 
     async def read(self) -> bytes:

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Final, Protocol
 
-from acp_host.backends.agent import files
+from acp_host.backends import files
 from acp_host.backends.agent.instance import Instance
 from acp_host.backends.agent.options import Options
 from acp_host.backends.agent.own_work import Activity

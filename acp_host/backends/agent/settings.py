@@ -10,9 +10,11 @@ from acp_host.protocol import to_v1
 
 
 def params(session: RelaySession, instance: Instance) -> Json:
-    offered, servers = instance.offered, session.mcp_servers
+    offered, servers = instance.offered, session.mcp_servers[len(session.host_servers) :]
     if instance.agent.version != session.client.version:
         servers = [_in_other_version(server, session) for server in servers]
+    own = [server for server in session.host_servers if server["type"] in offered.mcp]
+    servers = [*(map(to_v1.mcp_server, own) if instance.agent.version == 1 else own), *servers]
     result: Json = session.extra | {"cwd": session.cwd, "mcpServers": servers}
     if session.additional_directories and offered.additional_directories:
         result["additionalDirectories"] = session.additional_directories
@@ -28,6 +30,9 @@ async def report_omissions(session: RelaySession, instance: Instance) -> None:
         left_out.append("the additional directories")
     if session.system_prompt and "systemPrompt" not in sent:
         left_out.append("the system prompt")
+    for server in session.host_servers:
+        if server["type"] not in instance.offered.mcp:
+            left_out.append(f"the MCP server {server['name']}")
     if left_out:
         await session.tell(f"The agent cannot take {' or '.join(left_out)}, and goes on without.")
 

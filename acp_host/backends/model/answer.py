@@ -17,6 +17,7 @@ from acp_host.backends.model import compaction, content, context, failures, resu
 from acp_host.backends.model.observer import NearlyFullError, Observer, SteeredError, StoppedError
 from acp_host.backends.model.resources import Choice, Resources
 from acp_host.backends.model.tool_calls import ToolCalls
+from acp_host.backends.model.workspace.tools import Workspace
 from acp_host.conversation.events import text_block
 from acp_host.conversation.fold import Entity
 from acp_host.host.api.output import EndedError, ToolCall
@@ -41,6 +42,9 @@ class Settings(Protocol):
     trusted_tools: frozenset[str]
     max_requests: int
 
+    @property
+    def has_tools(self) -> bool: ...
+
 
 class Answer:
     def __init__(
@@ -52,7 +56,9 @@ class Answer:
         self._servers = servers
         self._resources: Resources = turn.session.resource
         self._calls = ToolCalls(turn, backend.trusted_tools, self._resources.secrets)
-        self._observer = Observer(turn, self._calls, self._resources.secrets, choice.window)
+        self._observer = Observer(turn, self._calls, self._resources.secrets, choice)
+        self._workspace = Workspace(turn, self._resources.secrets, lambda: self._observer.window)
+        self._project_rules: list[str] = []
         self._usage = RunUsage()
         self._model_key = str(turn.config.get("model"))
 
@@ -64,6 +70,7 @@ class Answer:
                 for item in content.to_model(self._turn.blocks):
                     if isinstance(item, content.LeftOut):
                         await self._turn.tell(item[1:-1])
+                await self._read_links()
                 await self._converse({})
         except StoppedError as stop:
             return str(stop)
@@ -80,6 +87,21 @@ class Answer:
             secrets = self._resources.secrets
             raise failures.explain(error, name, self._choice.endpoint, secrets) from None
         return None
+
+    async def _read_links(self) -> None:
+        linked = await self._workspace.project.linked() if self._backend.has_tools else {}
+        files = [
+            {"uri": uri, "text": await self._fitted(uri, text)} for uri, text in linked.items()
+        ]
+        if blocks := [{"type": "resource", "resource": file} for file in files]:
+            await self._turn.remember(context.LINKED_NOTE + self._turn.message_id, blocks)
+
+    async def _fitted(self, name: str, text: str) -> str:
+        text, room = str(self._resources.secrets.clean(text)), self._workspace.room
+        if len(text) <= room:
+            return text
+        await self._turn.tell(f"The model was given the first {room:,} characters of {name}.")
+        return f"{text[:room]}\n(The rest is left out. Use read_file for it.)"
 
     async def _resume(self) -> None:
         turn = self._turn
@@ -105,6 +127,10 @@ class Answer:
         """`waiting` are the calls that another host left to be run."""
         turn, observer = self._turn, self._observer
         listed = await asyncio.gather(*(server.tools(turn) for server in self._servers))
+        if self._backend.has_tools:
+            listed.append(self._workspace.tools())
+            for path, text in (await self._workspace.project.instructions()).items():
+                self._project_rules.append(f"Follow {path}:\n\n{await self._fitted(path, text)}")
         toolset = FunctionToolset[Any](list({t.name: t for ts in listed for t in ts}.values()))
         refusals = self._resources.media_refused_until
         media_after = refusals.get(self._model_key, 0)
@@ -179,7 +205,7 @@ class Answer:
         if self._backend.agent is None:
             own = [] if given.get("mode") == "override" else [_INSTRUCTIONS, *own]
         added = content.to_model(given.get("content"), media=False)
-        return "\n\n".join([*own, *map(str, added)])
+        return "\n\n".join([*own, *self._project_rules, *map(str, added)])
 
     async def _compact(self) -> bool:
         """Summarise the context into the log. False if the prompt is all that there is."""

@@ -1,7 +1,7 @@
 """`ModelBackend`: its settings, and what it keeps while a session is open."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,19 +22,23 @@ if TYPE_CHECKING:
 
 WINDOW_VARIABLE: Final = "ACP_HOST_CONTEXT_WINDOW"
 _SMALLEST_WINDOW: Final = 512
-_MODES: Final = {"ask": "Ask before each tool call", "auto": "Run tools without asking"}
+_MODES: Final = {"ask": "Ask before tools act", "auto": "Run tools without asking"}
 _THINKING: Final = {name: name.title() for name in ("default", "off", "low", "medium", "high")}
 
 
 def from_spec(spec: str) -> ModelBackend:
     """The backend for `PROVIDER:NAME`, or for several of those with commas between."""
-    models = parse_models(spec)
+    return ModelBackend(models=parse_models(spec), context_window=checked_setup())
+
+
+def checked_setup() -> int | None:
+    """Returns the context window, if the environment gives one."""
     if not all(map(find_spec, ("pydantic_ai", "mcp", "openai", "anthropic"))):
         raise SpecError("Models need the `model` extra: pip install 'acp-host[model]'")
     window = os.environ.get(WINDOW_VARIABLE, "").strip().replace(",", "").replace("_", "")
     if window and not (window.isdecimal() and int(window) >= _SMALLEST_WINDOW):
         raise SpecError(f"{WINDOW_VARIABLE} must be a number of tokens, from {_SMALLEST_WINDOW}")
-    return ModelBackend(models=models, context_window=int(window) if window else None)
+    return int(window) if window else None
 
 
 class ModelBackend(Backend):
@@ -44,7 +48,11 @@ class ModelBackend(Backend):
     first is the default; with none, the agent's own is used. `deps` makes the agent's
     dependencies for each turn. The tools named in `trusted_tools` run without asking.
     `context_window` is in tokens, and `max_requests` limits the model requests in one turn.
+    `tools` says whether it can read, search, edit and run. By default only a plain agent can, and
+    not under `App`.
     """
+
+    may_lack_models = False
 
     def __init__(
         self,
@@ -55,25 +63,30 @@ class ModelBackend(Backend):
         trusted_tools: Collection[str] = (),
         context_window: int | None = None,
         max_requests: int = 100,
+        tools: bool | None = None,
     ) -> None:
         self.agent = agent
         self.deps = deps
         self.trusted_tools = frozenset(trusted_tools)
         self.context_window = context_window
         self.max_requests = max_requests
+        self.tools = tools
+        if agent is None and not models and not self.may_lack_models:
+            raise ValueError("A ModelBackend needs an agent, or at least one model")
+        self.offer(models)
+        self.capabilities = Capabilities(
+            mcp=frozenset({"stdio", "http"}),
+            # A client may add to an embedder's instructions, but not remove them.
+            system_prompt=frozenset({"append"} if agent else {"append", "override"}),
+        )
+
+    def offer(self, models: Sequence[str | Model]) -> None:
         self.models: dict[str, Model | None] = {}  # None where each session connects for itself
         for model in models:
             if isinstance(model, str):
                 self.models |= dict.fromkeys(parse_models(model))
             else:
                 self.models[model.model_id] = model
-        if agent is None and not self.models:
-            raise ValueError("A ModelBackend needs an agent, or at least one model")
-        self.capabilities = Capabilities(
-            mcp=frozenset({"stdio", "http"}),
-            # A client may add to an embedder's instructions, but not remove them.
-            system_prompt=frozenset({"append"} if agent else {"append", "override"}),
-        )
         options = [
             _select("mode", "Tools", "mode", _MODES),
             _select("thinking", "Thinking", "thought_level", _THINKING),
@@ -81,9 +94,21 @@ class ModelBackend(Backend):
         if self.models:
             options.insert(1, _select("model", "Model", "model", {m: m for m in self.models}))
         self.config_options = options
-        # Or a turn could go on at a provider that its user never chose.
-        addresses = (os.environ.get(f"{each.prefix}_BASE_URL", "") for each in PROVIDERS.values())
-        self.resume_key = " ".join(addresses)
+
+    @property
+    def has_tools(self) -> bool:
+        return not (self.agent or self.is_served) if self.tools is None else self.tools
+
+    @property
+    def resume_key(self) -> str:  # type: ignore[override]
+        """Or a turn could go on with tools, or at a provider, that its user never had."""
+        env = self.environment(os.environ)
+        addresses = (env.get(f"{each.prefix}_BASE_URL", "") for each in PROVIDERS.values())
+        return " ".join([*addresses, str(self.has_tools)])
+
+    def environment(self, given: Mapping[str, str]) -> Mapping[str, str]:
+        """Where the providers' keys and addresses are."""
+        return given
 
     @property
     def name(self) -> str:
@@ -93,7 +118,7 @@ class ModelBackend(Backend):
     async def open(self, session: Session) -> AsyncIterator[Resources]:
         LOADER.submit(_load)  # while the user types
         async with AsyncExitStack() as stack:
-            yield Resources(session, stack)
+            yield Resources(session, stack, self.environment(session.env))
 
     async def reply(self, turn: Turn) -> str | None:
         return await self._answer(turn, resumed=False)

@@ -15,7 +15,7 @@ from pydantic_ai.messages import (
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
 
 from acp_host.backends.model.failures import is_overflow
 
@@ -67,6 +67,18 @@ def tokens_in(messages: Sequence[ModelMessage]) -> int:
         if isinstance(message, ModelResponse) and message.usage.input_tokens:
             return message.usage.total_tokens + estimate(messages[index + 1 :])
     return estimate(messages)
+
+
+def whole_request(request: ModelRequestContext) -> int:
+    """The tokens of its messages, and of the instructions and tools until a count has those."""
+    messages, tools = request.messages, request.model_request_parameters.function_tools
+    if any(isinstance(each, ModelResponse) and each.usage.input_tokens for each in messages):
+        return tokens_in(messages)
+    rest = [
+        getattr(messages[-1], "instructions", ""),
+        *((t.description, t.parameters_json_schema) for t in tools),
+    ]
+    return estimate(messages) + len(str(rest).encode(errors="replace")) // _BYTES_PER_TOKEN
 
 
 async def summarise(

@@ -30,19 +30,17 @@ from pydantic_core import to_jsonable_python
 
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
 from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import REDACTED, objects
+from acp_host.conversation.chat import NO_RESULT
+from acp_host.conversation.events import REDACTED, objects, typed
 from acp_host.conversation.fold import Entity, from_summary, terminal_output
 
 RESPONSE_NOTE: Final = "model/response/"
+LINKED_NOTE: Final = "model/linked/"  # the files that a prompt linked to, as they were then
 _FORMAT: Final = 1
 _OF_RESPONSE: Final = ("provider_name", "model_name", "canonical_system")
 _OF_PART: Final = ("id", "provider_name", "provider_details")
 _ENTITY_TYPES: Final = {"text": "agent_message", "thinking": "agent_thought"}
 
-_INTERRUPTED: Final = (
-    "This call ended with no result, as when a turn is cancelled or the host stops. It may or may "
-    "not have taken effect, so check before you repeat it."
-)
 _SUMMARY: Final = (
     "This summary stands for the conversation so far, including any work already done on the "
     "request that follows it.\n\n<summary>\n{}\n</summary>"
@@ -132,6 +130,8 @@ class _Builder:
             self.messages.append(ModelRequest([UserPromptPart(_SUMMARY.format(entity.text))]))
         elif entity.type == "user_message":
             items = self._content(entity, entity.update.get("content"))
+            if linked := self._entities.get(("note", LINKED_NOTE + entity.id)):
+                items += to_model(linked.update.get("value"))
             self.messages.append(ModelRequest([UserPromptPart(simplest(items) or "(empty)")]))
         elif entity.id in self._in_notes:
             return
@@ -186,10 +186,13 @@ class _Builder:
         if not noted:
             args = {"title": fields.get("title"), **args}
         call = ToolCallPart(name, args, call_id, **_picked(noted, _OF_PART))
-        output = simplest(self._output(entity))
+        # Our own tools show the user a diff or a terminal, and give the model a shorter text.
+        is_shown = any(item.get("type") != "content" for item in objects(fields.get("content")))
+        told = noted and is_shown and (typed(fields, "rawOutput", str) or NO_RESULT)
+        output = told or simplest(self._output(entity))
         if entity.status == "completed":
             return call, ToolReturnPart(name, output or "(no output)", call_id)
-        return call, ToolReturnPart(name, output or _INTERRUPTED, call_id, outcome="failed")
+        return call, ToolReturnPart(name, output or NO_RESULT, call_id, outcome="failed")
 
     def _output(self, call: Entity) -> list[Item]:
         items: list[Item] = []

@@ -8,7 +8,7 @@ from pydantic_ai import exceptions as ai
 
 from acp_host.backends.model.providers import Endpoint
 from acp_host.backends.redaction import Redactor
-from acp_host.protocol.errors import INTERNAL_ERROR, OVERLOADED, RpcError
+from acp_host.protocol.errors import INTERNAL_ERROR, OVERLOADED, QUOTA_EXHAUSTED, RpcError
 from acp_host.tasks import logger
 
 _DETAIL_LENGTH: Final = 500
@@ -71,7 +71,11 @@ def explain(
     )
     busy = isinstance(error, ai.ModelRateLimitError | ai.ModelUnavailableError)
     detail = secrets.clean(_detail(error))[:_DETAIL_LENGTH]
-    return RpcError(OVERLOADED if busy else INTERNAL_ERROR, f"{message} ({detail})")
+    is_spent = isinstance(error, ai.ModelQuotaExceededError)
+    return RpcError(
+        QUOTA_EXHAUSTED if is_spent else OVERLOADED if busy else INTERNAL_ERROR,
+        f"{message} ({detail})",
+    )
 
 
 def _detail(error: BaseException) -> str:

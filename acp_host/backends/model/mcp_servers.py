@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 from mcp import Client, StdioServerParameters, types
+from mcp.client.sse import sse_client
 from mcp.client.stdio import DEFAULT_INHERITED_ENV_VARS, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai import Tool
@@ -21,13 +23,19 @@ from acp_host.backends import keeper
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import objects
+from acp_host.conversation.events import member, objects, typed
 from acp_host.host.api.turn import Session, Turn
 from acp_host.locations import is_loopback
 from acp_host.protocol.errors import RpcError
-from acp_host.protocol.to_v1 import without_controls
+from acp_host.protocol.to_v1 import omit, without_controls
 
 _START_SECONDS: Final = 60
+# What a server needs to work on this machine and network. Keys are not among it.
+_INHERITED: Final = re.compile(
+    r"(?i:(https?|all|no)_proxy)|NODE_EXTRA_CA_CERTS|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+    r"|TMPDIR|TE?MP|LANG|LC_\w+|TZ|XDG_\w+_(HOME|DIR)"
+)
+_CHOICES: Final = ("anyOf", "oneOf", "allOf")
 _STDERR_READ: Final = 65_536
 _STDERR_SHOWN: Final = 1000
 
@@ -74,7 +82,7 @@ class McpServer:
                     self._told = True
                     await turn.tell(
                         f"The MCP server {self.name} did not start, so its tools are missing. "
-                        f"Check its settings in your editor. {self._describe(error)}"
+                        f"Check its settings. {self._describe(error)}"
                     )
                 return []
             self._told = False
@@ -109,6 +117,8 @@ class McpServer:
             self._client = None
 
     def _transport(self, stack: AsyncExitStack) -> Any:
+        if self._config.get("type") == "sse":
+            return sse_client(self._config["url"], self._settings)
         if url := self._config.get("url"):
             http = httpx2.AsyncClient(
                 headers=self._settings,
@@ -118,7 +128,11 @@ class McpServer:
             stack.push_async_callback(http.aclose)
             return streamable_http_client(url, http_client=http, max_sse_event_size=None)
         env = self._session.env
-        inherited = {name: env[name] for name in DEFAULT_INHERITED_ENV_VARS if name in env}
+        inherited = {
+            n: v
+            for n, v in env.items()
+            if n in DEFAULT_INHERITED_ENV_VARS or _INHERITED.fullmatch(n)
+        }
         argv = [self._config["command"], *(self._config.get("args") or ())]
         stderr: object = subprocess.DEVNULL
         if sys.platform != "win32":
@@ -151,7 +165,7 @@ class McpServer:
         }
         name = identifier(f"{self.name}__{tool.name}")
         return Tool.from_schema(
-            call, name, tool.description, tool.input_schema, metadata={"acp": display}
+            call, name, tool.description, _as_object(tool.input_schema), metadata={"acp": display}
         )
 
     async def _call(self, name: str, arguments: Json) -> str | list[Item]:
@@ -188,8 +202,30 @@ async def _list_tools(client: Client) -> list[types.Tool]:
     if client.server_capabilities.tools is None:
         return []
     page = await client.list_tools()
-    tools = list(page.tools)
-    while page.next_cursor:
+    tools, cursors = list(page.tools), set[str | None]([None])
+    while page.next_cursor not in cursors:  # an empty one is a cursor too
+        cursors.add(page.next_cursor)
         page = await client.list_tools(cursor=page.next_cursor)
         tools += page.tools
     return tools
+
+
+def _as_object(schema: Json) -> Json:
+    """Providers refuse a choice at the top. This takes any branch, and the server checks."""
+    choices = {name: schema[name] for name in _CHOICES if name in schema}
+    if not choices:
+        return schema
+    properties = dict(typed(schema, "properties", dict) or {})
+    for branch in (each for branches in choices.values() for each in objects(branches)):
+        branch = (
+            member(schema, *str(branch.get("$ref")).split("/")[1:]) if "$ref" in branch else branch
+        )
+        for name, given in (typed(branch, "properties", dict) or {}).items():
+            earlier = properties.get(name, given)
+            properties[name] = given if earlier == given else {"anyOf": [earlier, given]}
+    rule = f"{schema.get('description', '')} The arguments must also fit: {dumps_text(choices)}"
+    return omit(schema, *_CHOICES) | {
+        "type": "object",
+        "properties": properties,
+        "description": rule.strip(),
+    }

@@ -1,22 +1,25 @@
 """The hooks through which an agent's run reaches the turn."""
 
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from typing import Any, Final
 
 from pydantic_ai import RunContext
 from pydantic_ai import messages as ai
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.exceptions import ModelConnectionError, ToolFailed
+from pydantic_ai.exceptions import ModelAPIError, ModelConnectionError, ToolFailed
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.tools import DeferredToolRequests, DeferredToolResults, ToolDefinition, ToolDenied
 from pydantic_ai.usage import RunUsage
 
 from acp_host.backends.model import compaction, context
 from acp_host.backends.model.content import to_block
+from acp_host.backends.model.resources import Choice
 from acp_host.backends.model.tool_calls import REJECTED, ToolCalls
 from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
-from acp_host.conversation.events import text_block
+from acp_host.conversation.events import member, text_block
+from acp_host.conversation.usage import DERIVED_META
 from acp_host.host.api.turn import Turn
 from acp_host.store.journal import new_id
 
@@ -45,14 +48,16 @@ class SteeredError(Exception):
 
 
 class Observer(AbstractCapability[Any]):
-    def __init__(self, turn: Turn, calls: ToolCalls, secrets: Redactor, window: int | None) -> None:
+    def __init__(self, turn: Turn, calls: ToolCalls, secrets: Redactor, choice: Choice) -> None:
         self.model: Model | None = None  # of the latest request
         self.just_compacted = False
         self.output_by_tool = False  # whether the latest response called an output tool
         self._turn = turn
         self._calls = calls
         self._secrets = secrets
-        self._window = window
+        self._window = choice.window
+        self._server_cuts = choice.server_cuts
+        self._cost = 0.0  # not yet reported
         self._usage = RunUsage()
         # The response under way: each message's kind and chunks, and each part's message.
         self._streamed: dict[str, tuple[str, list[str]]] = {}
@@ -79,6 +84,11 @@ class Observer(AbstractCapability[Any]):
             and compaction.estimate(messages) - self._prompt_tokens(ctx) > self.window // 4
         ):
             raise NearlyFullError
+        if self._server_cuts and compaction.whole_request(request_context) > self.window:
+            why = f"The request exceeds the server's context of {self.window:,} tokens, so Ollama "
+            raise ModelAPIError(
+                self.model.model_name, f"{why}would cut it. Raise OLLAMA_CONTEXT_LENGTH"
+            )
         return request_context
 
     @staticmethod
@@ -145,7 +155,10 @@ class Observer(AbstractCapability[Any]):
         for call in calls:
             await self._calls.announce(call, tools.get(call.tool_name), ids[call.tool_call_id])
         used = compaction.tokens_in([*request_context.messages, response])
-        await self._turn.emit({"sessionUpdate": "usage_update", "used": used, "size": self.window})
+        await self._turn.emit(
+            {"sessionUpdate": "usage_update", "used": used, "size": self.window}
+            | self._total_cost()
+        )
         if stop:
             raise StoppedError(stop)
         return response
@@ -153,7 +166,9 @@ class Observer(AbstractCapability[Any]):
     def account(self, response: ai.ModelResponse) -> None:
         """Add a response to the turn's usage, and refuse it if its stream ended too soon."""
         self._usage.incr(response.usage)
-        self._report_usage()
+        self._report_usage(response.model_name)
+        with suppress(LookupError, ValueError, AssertionError):  # it has no list price
+            self._cost += float(response.cost().total_price)
         reason = response.finish_reason
         always_gives_reason = response.provider_name in ("anthropic", "openai")
         if reason is None and always_gives_reason and response.state != "suspended":
@@ -162,15 +177,28 @@ class Observer(AbstractCapability[Any]):
     def count_in(self, spent: Json) -> None:
         """What the turn had used in another host."""
         self._usage.incr(RunUsage(**{ours: spent.get(name, 0) for name, ours in _COUNTS.items()}))
-        self._report_usage()
+        self._report_usage(spent.get("model"))
 
-    def _report_usage(self) -> None:
+    def _total_cost(self) -> Json:
+        """The session's, at list prices. It is marked, so that the audit calls it an estimate."""
+        cost, self._cost, earlier = self._cost, 0, self._turn.session.usage.get("cost")
+        if member(earlier, "currency") == "USD" and type(amount := member(earlier, "amount")) in (
+            int,
+            float,
+        ):
+            cost += amount
+        total = {"amount": round(cost, 9), "currency": "USD", "_meta": {DERIVED_META: True}}
+        return {"cost": total} if cost else {}
+
+    def _report_usage(self, model: str | None) -> None:
         counts = {name: getattr(self._usage, ours) for name, ours in _COUNTS.items()}
-        self._turn.usage = {"totalTokens": self._usage.total_tokens} | counts
+        self._turn.usage = {"totalTokens": self._usage.total_tokens, "model": model} | counts
 
     async def before_tool_execute(
         self, ctx: RunContext[Any], *, call: ai.ToolCallPart, tool_def: ToolDefinition, args: Any
     ) -> Any:
+        if workspace := (tool_def.metadata or {}).get("workspace"):
+            await self._calls.plan(call, workspace)
         if not await self._calls.allows(call):
             raise ToolFailed(REJECTED)
         await self._calls.start(call)

@@ -1,6 +1,7 @@
 """The providers that a spec can name, and how each is reached."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Literal
 from urllib.parse import urlsplit
@@ -24,6 +25,7 @@ class Provider:
     local: bool = False  # a server that users run themselves, and that needs no key
 
 
+OLLAMA_WINDOW: Final = 4096  # its smallest default
 _OPENAI: Final = "https://api.openai.com/v1"
 PROVIDERS: Final = {
     "anthropic": Provider("anthropic", "ANTHROPIC", "https://api.anthropic.com"),
@@ -135,18 +137,33 @@ class Endpoint:
         profile = OpenAIModelProfile(openai_chat_streaming_requires_finish_reason=True)
         return OpenAIChatModel(self.name, provider=provider, profile=profile)
 
-    async def served_window(self, http: AsyncClient) -> int | None:
-        """The context size that a compatible server was started with, if it says."""
+    async def served_window(self, http: AsyncClient) -> tuple[int | None, bool]:
+        """The context size that a compatible server uses, if it says, and whether it is Ollama."""
         import httpx2
 
+        size, is_ollama = None, self.prefix == "OLLAMA"
         if self.official or self.api != "chat":
-            return None
+            return size, is_ollama
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        try:
-            listed = (await http.get(f"{self.url}/models", headers=headers, timeout=5)).json()
-            # llama.cpp serves its one model under any name.
-            (entry,) = [m for m in listed["data"] if m["id"] == self.name] or listed["data"]
-            size = entry.get("max_model_len") or entry.get("context_length")
-            return int(size or entry["meta"]["n_ctx"]) or None
-        except httpx2.HTTPError, ValueError, LookupError, TypeError:
-            return None
+        with suppress(httpx2.HTTPError, ValueError, LookupError, TypeError, AttributeError):
+            if not is_ollama:
+                listed = (await http.get(f"{self.url}/models", headers=headers, timeout=5)).json()
+                # llama.cpp serves its one model under any name.
+                (entry,) = [m for m in listed["data"] if m["id"] in self._names] or listed["data"]
+                if not (is_ollama := entry.get("owned_by") == "library"):
+                    given = entry.get("max_model_len") or entry.get("context_length")
+                    size = int(given or entry["meta"]["n_ctx"])
+            if is_ollama:
+                size = await self._ollama_window(http, headers)
+        return size or None, is_ollama
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return self.name, f"{self.name}:latest"
+
+    async def _ollama_window(self, http: AsyncClient, headers: dict[str, str]) -> int:
+        """It settles on one only as it loads the model, which a request with no prompt does."""
+        api = f"{self.url.removesuffix('/v1')}/api"
+        await http.post(f"{api}/generate", json={"model": self.name}, headers=headers)
+        loaded = (await http.get(f"{api}/ps", headers=headers, timeout=5)).json()["models"]
+        return int([each["context_length"] for each in loaded if each["name"] in self._names].pop())

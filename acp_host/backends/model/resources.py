@@ -1,14 +1,14 @@
 """What the model backend holds open for one session: providers, and MCP servers."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Final
 
-from acp_host.backends.model.providers import Endpoint
+from acp_host.backends.model.providers import OLLAMA_WINDOW, Endpoint
 from acp_host.backends.redaction import Redactor
 from acp_host.host.api.turn import Session
 
@@ -29,30 +29,35 @@ class Choice:
     model: Model | None
     window: int | None
     endpoint: Endpoint | None = None
+    server_cuts: bool = False  # a request that is too long, and says nothing
 
 
 class Resources:
     """One session's connections. Each is made when a turn first needs it."""
 
-    def __init__(self, session: Session, stack: AsyncExitStack) -> None:
+    def __init__(self, session: Session, stack: AsyncExitStack, env: Mapping[str, str]) -> None:
         self.secrets = Redactor()
-        for name, value in session.env.items():
+        for name, value in [*session.env.items(), *env.items()]:
             if name.endswith("API_KEY"):
                 self.secrets.add_key(value.strip())
         self.media_refused_until: dict[str, int] = {}  # a sequence number, by model
         self._session = session
         self._stack = stack
+        self._env = env
         self._choices: dict[str, Choice] = {}
         self._servers: list[McpServer] = []
 
     async def connect(self, name: str, window: int | None) -> Choice:
         if name not in self._choices:
-            endpoint = Endpoint.find(name, self._session.env)
+            endpoint = Endpoint.find(name, self._env)
             self.secrets.add_arguments([endpoint.url])
             model, http = await off_loop(endpoint.connect)
             self._stack.push_async_callback(http.aclose)
-            window = window or await endpoint.served_window(http)
-            self._choices[name] = Choice(model, window, endpoint)
+            served, cuts = await endpoint.served_window(http)
+            window = min(window, served) if window and served and cuts else window or served
+            self._choices[name] = Choice(
+                model, window or (OLLAMA_WINDOW if cuts else None), endpoint, cuts
+            )
         return self._choices[name]
 
     async def mcp_servers(self) -> list[McpServer]:

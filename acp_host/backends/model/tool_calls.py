@@ -8,19 +8,33 @@ from pydantic_ai.messages import BaseToolCallPart, BaseToolReturnPart
 from pydantic_ai.tools import ToolDefinition
 
 from acp_host.backends.model.content import identifier, to_block
+from acp_host.backends.model.workspace.tools import Plan, Workspace
 from acp_host.backends.redaction import Redactor
+from acp_host.codec import Json
 from acp_host.conversation.fold import REFUSALS, Entity
 from acp_host.host.api.output import ToolCall
 from acp_host.host.api.turn import Turn
+from acp_host.protocol.to_v1 import omit
 from acp_host.store.journal import new_id
 
 REJECTED: Final = "The user or the host's policy did not allow this call, so it was not run."
 _ALLOWED_NOTE: Final = "model/allowed/"
-_OPTIONS: Final = (
-    {"optionId": "allow", "name": "Allow once", "kind": "allow_once"},
-    {"optionId": "always", "name": "Always allow in this session", "kind": "allow_always"},
-    {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
-)
+_COMMAND_ARGUMENTS: Final = frozenset({"command", "commands", "cmd", "argv", "script", "code"})
+
+
+def _options(is_command: bool) -> list[Json]:
+    always = "Always allow this command" if is_command else "Always allow in this session"
+    return [
+        {"optionId": "allow", "name": "Allow once", "kind": "allow_once"},
+        {"optionId": "always", "name": always, "kind": "allow_always"},
+        {"optionId": "reject", "name": "Reject", "kind": "reject_once"},
+    ]
+
+
+def _command(arguments: Json) -> Json | None:
+    """All that an "always" covers, for a tool that runs whatever it is given."""
+    is_command = arguments.keys() & _COMMAND_ARGUMENTS
+    return omit(arguments, "timeout", "description") if is_command else None
 
 
 class ToolCalls:
@@ -30,6 +44,7 @@ class ToolCalls:
         self._secrets = secrets
         # Each open call and its title, by the provider's ID.
         self._calls: dict[str, tuple[ToolCall, str]] = {}
+        self._plans: dict[str, Plan] = {}
         self._approved: set[str] = set()
         self._refused: set[str] = set()  # before the turn was resumed
         self._asking = asyncio.Lock()  # one at a time, so that "always" covers those that wait
@@ -52,6 +67,15 @@ class ToolCalls:
         elif outcome in REFUSALS:
             self._refused.add(call.id)
 
+    async def plan(self, part: BaseToolCallPart[Any], workspace: Workspace) -> None:
+        """Show what one of our own tools is about to do."""
+        call, _ = self._calls[part.tool_call_id]
+        plan = await workspace.plan(part.tool_name, part.args_as_dict(), call)
+        workspace.plans[part.tool_call_id] = self._plans[part.tool_call_id] = plan
+        self._calls[part.tool_call_id] = call, (title := self._secrets.clean(plan.title))
+        places = [{"path": plan.path}] if plan.path else []
+        await call.update(title=title, locations=places, content=self._secrets.clean(plan.content))
+
     async def allows(self, part: BaseToolCallPart[Any], *, required: bool = False) -> bool:
         """Ask, unless that is settled. A tool that itself requires approval ignores the mode."""
         if part.tool_call_id not in self._calls:  # a call that a tool or a hook made
@@ -60,13 +84,20 @@ class ToolCalls:
         turn, note = self._turn, _ALLOWED_NOTE + identifier(part.tool_name)
         if call.id in self._refused:
             return False
+        if (plan := self._plans.get(part.tool_call_id)) and not plan.asks:
+            return True
+        command = _command(self._secrets.clean(part.args_as_dict()))
         async with self._asking:
             waived = turn.config.get("mode") == "auto" or part.tool_name in self._trusted
-            if (waived and not required) or call.id in self._approved or await turn.recall(note):
+            if (waived and not required) or call.id in self._approved:
                 return True
-            choice = await turn.request_permission(title, _OPTIONS, tool_call=call)
+            granted = await turn.recall(note)  # True, or the commands that are allowed
+            commands = granted if isinstance(granted, list) else []
+            if command in commands if command else granted is True:
+                return True
+            choice = await turn.request_permission(title, _options(bool(command)), tool_call=call)
             if choice == "always":
-                await turn.remember(note, True)
+                await turn.remember(note, [*commands, command] if command else True)
         if choice in ("allow", "always"):
             self._approved.add(call.id)
         return call.id in self._approved
@@ -84,8 +115,12 @@ class ToolCalls:
         cleaned = (self._secrets.clean(item) if isinstance(item, str) else item for item in items)
         is_data = not isinstance(result.content, str) and not result.files
         raw = (is_data and result.structured_content()) or text
+        shown = [{"type": "content", "content": to_block(item)} for item in cleaned if item]
+        if (plan := self._plans.pop(result.tool_call_id, None)) and plan.content:
+            is_said = result.outcome == "success" or plan.content[0]["type"] == "terminal"
+            shown = self._secrets.clean(plan.content) + ([] if is_said else shown)
         await call.update(
             status="completed" if result.outcome == "success" else "failed",
-            content=[{"type": "content", "content": to_block(item)} for item in cleaned if item],
+            content=shown,
             raw_output=self._secrets.clean(raw),
         )

@@ -38,7 +38,7 @@ def find(db: str | None, prefix: str | None, command: list[str]) -> Found | None
         name = sessions.backend_name(conn, info.session_id) or ""
         recipe = recipes.load(database.name, name)
     if name == "echo":
-        return Found(info.session_id, Recipe([], None, recipe and recipe.policy))
+        return Found(info.session_id, Recipe([], None, recipe.options if recipe else {}))
     if recipe and not imported and os.path.isdir(recipe.directory or os.curdir):
         return Found(info.session_id, recipe)
     start = shlex.join([*command, info.session_id])

@@ -58,11 +58,11 @@ def make_plan(session: str | None, latest: bool, settings: dict[str, Any]) -> Pl
 
         reopen = [*_program(), ctx.info_name or "chat", *repeated, "--session"]
         if found := own_backend.find(settings["db"], session, reopen):
-            session, (start, directory, policy) = found
-            if policy and not settings["policy"]:
-                start = ["--policy", policy, *start]
+            session, (start, directory, options) = found
+            for name in (name for name in options if not settings[name]):
+                start = [f"--{name.replace('_', '-')}", options[name], *start]
             # Its relative paths are meant in its own directory, but ours in this one.
-            for name in ("db", "log_file", "policy") if directory else ():
+            for name in ("db", "log_file", "policy", "mcp_config") if directory else ():
                 if (path := (settings[name] or "").removeprefix("sqlite:///")) and _is_path(path):
                     start = [f"--{name.replace('_', '-')}", _absolute(path), *start]
     return Plan(
@@ -101,7 +101,7 @@ def _to_type_again(typed: dict[str, list[str]]) -> Iterator[str]:
     for name, words in typed.items():
         if _PASSWORD.search(words[-1]):
             yield from (words[0], "URL")
-        elif name in ("db", "policy") and _is_path(words[-1]):
+        elif name in ("db", "policy", "mcp_config") and _is_path(words[-1]):
             yield from (words[0], _absolute(words[-1]))
         else:
             yield from words

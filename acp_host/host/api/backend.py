@@ -25,6 +25,7 @@ class Backend:
     cancel_deadline: float = 2.0  # seconds that a cancelled `reply` has to stop
     # For wrapped agents: `call` gets all that the host does not serve, and `open` a `RelaySession`.
     relays: bool = False
+    is_served: bool = False  # set by `App`: its users may be on other machines
     resume_key: str = ""  # a turn is resumed only by a backend with the same name and this too
 
     @property

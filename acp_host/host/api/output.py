@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Any, Final, NoReturn
 
-from acp_host.codec import Json, dumps_within, loads
-from acp_host.conversation import asks, facts, rewinds
+from acp_host.codec import Json
+from acp_host.conversation import asks, rewinds
 from acp_host.conversation.events import (
     FINAL_STATUSES,
     chunk_text,
@@ -19,7 +19,7 @@ from acp_host.conversation.fold import REFUSALS, Entity, checked_id, is_id
 from acp_host.host.api.owner import Owner
 from acp_host.host.api.validation import check_permission_options, must_await
 from acp_host.protocol import from_v1
-from acp_host.store import history
+from acp_host.store import history, notes
 from acp_host.store.journal import checked, new_id
 
 ALLOW_OR_REJECT: Final = (
@@ -242,21 +242,29 @@ class Output:
     async def remember(self, name: str, value: Any) -> None:
         """Keep a JSON value in the log, for the backend alone. A later value replaces it."""
         await self._check()
-        note = facts.note(noteId=checked_id(name, "name"), value=loads(dumps_within(value)))
-        if self._journal.add(note):
+        if self._journal.add(notes.fact(name, value)):
             await self._journal.pace()
 
     async def recall(self, name: str) -> Any:
         """What `remember` last kept under a name, or None."""
         await self.flush()
-        key = ("", "note", checked_id(name, "name"))
-        note = await self._owner.read(lambda conn, session: history.find(conn, session, key))
-        is_kept = note and not rewinds.is_rewound(note, self._journal.state.rewinds)
-        return note.update["value"] if note and is_kept else None
+        cuts = self._journal.state.rewinds
+        return await self._owner.read(lambda conn, key: notes.value(conn, key, name, cuts))
 
-    async def _history(self, until: int, after: int, notes: bool) -> list[Entity]:
+    async def remember_more(self, name: str, value: Any) -> None:
+        """Add a JSON value to a private list, without writing the rest of that again."""
+        await self.remember(f"{name}/{new_id('n')}", value)
+
+    async def recall_all(self, name: str) -> list[Any]:
+        """That list, oldest first."""
         await self.flush()
-        hidden = ("cursor",) if notes else ("cursor", "note")
+        prefix, cuts = f"{checked_id(name, 'name')}/n_", self._journal.state.rewinds
+        found = await self._owner.read(lambda conn, key: notes.values(conn, key, prefix, cuts))
+        return [value for value in found if value is not None]
+
+    async def _history(self, until: int, after: int, with_notes: bool) -> list[Entity]:
+        await self.flush()
+        hidden = ("cursor",) if with_notes else ("cursor", "note")
         found = await self._owner.read(
             lambda conn, session: list(history.transcript(conn, session, until, after))
         )

@@ -24,6 +24,7 @@ class Owner(Protocol):
     """One session, in the process that may write to its log."""
 
     journal: Journal
+    mcp_servers: list[Json]  # the host's own
 
     @property
     def session_id(self) -> str: ...

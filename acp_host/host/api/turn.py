@@ -8,10 +8,10 @@ from typing import Any, Literal, cast
 from pydantic.alias_generators import to_camel
 
 from acp_host.codec import Json, dumps_within, loads
-from acp_host.conversation import facts, queue
-from acp_host.conversation.events import host_notice, text_of
+from acp_host.conversation import chat, facts, queue
+from acp_host.conversation import usage as counting
+from acp_host.conversation.events import host_notice, member, text_of
 from acp_host.conversation.fold import Entity
-from acp_host.conversation.usage import MODEL_META
 from acp_host.host.api.output import Output
 from acp_host.host.api.owner import Origin, Owner
 from acp_host.host.api.peer import Peer
@@ -40,7 +40,11 @@ class Session(Output):
         self.forked_from = state.forked_from
         self._opened_in, self._rewinds = state.cwd, state.rewinds
         # From the client for which it was opened.
-        self.mcp_servers: list[Json] = origin.mcp_servers if origin else []
+        self.client_servers: list[Json] = origin.mcp_servers if origin else []
+        taken = {each["name"] for each in owner.mcp_servers}
+        own = (each for each in self.client_servers if str(member(each, "name")) not in taken)
+        self.host_servers = owner.mcp_servers
+        self.mcp_servers: list[Json] = [*self.host_servers, *own]
         self.env: Mapping[str, str] = origin.peer.caller.env if origin else os.environ
         self.client: Client = origin.peer.client if origin else Client()
         self.meta: Json | None = origin.extra.get("_meta") if origin else None
@@ -58,6 +62,11 @@ class Session(Output):
     @property
     def config_options(self) -> list[Json]:
         return self._journal.state.config_options
+
+    @property
+    def usage(self) -> Json:
+        """The fields of its `usage_update`s so far."""
+        return self._journal.state.usage
 
     @property
     def turns(self) -> int:
@@ -104,7 +113,7 @@ class Session(Output):
             self._opened_in != self.cwd
             or self.additional_directories != (settings.get("additionalDirectories") or [])
             or self.system_prompt != settings.get("systemPrompt")
-            or bool(origin and origin.mcp_servers and origin.mcp_servers != self.mcp_servers)
+            or bool(origin and origin.mcp_servers and origin.mcp_servers != self.client_servers)
         )
 
 
@@ -121,6 +130,13 @@ class Steer:
     def text(self) -> str:
         """Its text blocks, one to a line."""
         return _lines(self.blocks)
+
+
+def _spelled(usage: Json) -> Json:
+    """As the protocol would. It has no field for the model, and Python libraries use snake case."""
+    usage = {name if name == "_meta" else to_camel(str(name)): v for name, v in usage.items()}
+    named = {"_meta": {counting.MODEL_META: usage["model"]}} if "model" in usage else {}
+    return omit(usage, "model") | named
 
 
 def _lines(blocks: list[Json]) -> str:
@@ -154,6 +170,7 @@ class Turn(Output):
         self.steerable: bool | None = None
         self.offered: dict[str, Steer] = {}  # for the host: sent to an agent that has yet to answer
         self._blocks = blocks
+        self._has_added = False
         self._before = owner.journal.state.head if before is None else before
 
     @property
@@ -177,6 +194,18 @@ class Turn(Output):
         With `notes`, what the backend kept through `remember` is there too, in its place.
         """
         return await self._history(self._before, after, notes)
+
+    async def chat_messages(self, *, after_turn: int = 0) -> list[Json]:
+        """The conversation up to now, this prompt included, as the messages of a chat API."""
+        after = self._before if after_turn == self.number - 1 else 0
+        found = await self.session.history(after=after)
+        return chat.messages(each for each in found if (each.turn or 1) > after_turn)
+
+    async def add_usage(self, usage: Json) -> None:
+        """Report one model request, with the fields of `usage`. The host adds them up."""
+        if update := counting.as_update(_spelled(usage)):
+            await self.emit(update)
+            self._has_added = True
 
     async def checkpoint(self) -> None:
         """Say that `Backend.resume` could go on from here, where a draining host then stops."""
@@ -234,11 +263,9 @@ class Turn(Output):
 
     def outcome(self) -> Json:
         """For the host: what the backend adds to the report of the turn's end."""
-        usage = self.usage
-        if isinstance(usage, dict):  # as a Python library would spell them
-            usage = {n if n == "_meta" else to_camel(str(n)): v for n, v in usage.items()}
-        if isinstance(usage, dict) and "model" in usage:  # the protocol has no such field
-            usage = omit(usage, "model") | {"_meta": {MODEL_META: usage["model"]}}
+        usage = _spelled(self.usage) if isinstance(self.usage, dict) else self.usage
+        if usage is None and self._has_added:
+            usage = counting.as_report(self._journal.state.spent)
         given = {"usage": usage, "_meta": self.result_meta}
         try:
             given = self.result_extra | {name: value for name, value in given.items() if value}

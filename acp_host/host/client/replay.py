@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
-from acp_host.conversation import rewinds
 from acp_host.conversation.events import Event, unwrap
 from acp_host.conversation.fold import NOT_HISTORY, Entity
 from acp_host.conversation.state import State
 from acp_host.host.api.peer import Outbox
 from acp_host.host.session.shared import SharedSession
 from acp_host.protocol.dialect import Dialect
-from acp_host.protocol.dialect_v1 import shown_terminals
-from acp_host.store import history
+from acp_host.store import history, replay
 from acp_host.store.database import Connection
 from acp_host.store.log import LogReader
-
-_COMPLETE: Final = {"sessionUpdate": "replay_complete"}
 
 
 class Recipient(NamedTuple):
@@ -41,32 +37,22 @@ async def send(
     else:
         await _send_entities(client, state, route)
     for child in (*sorted(client.children), ""):
-        outbox.put(dialect.frames(_COMPLETE, child, state.head), route)
+        outbox.put(dialect.frames(replay.COMPLETE, child, state.head), route)
 
 
 async def _send_entities(client: Recipient, state: State, route: str | None) -> None:
-    hosted, dialect, outbox, until = client.session, client.dialect, client.outbox, state.head
-
-    def next_page(conn: Connection, after: int) -> tuple[list[Entity], list[Entity]]:
-        page = history.page(conn, hosted.key, after, until, errors=dialect.version == 1)
-        # v1 shows a terminal inside its tool call, which may have come first.
-        calls = page if dialect.version == 1 else []
-        keys = [(call.child, "terminal", id_) for call in calls for id_ in shown_terminals(call)]
-        found = (history.find(conn, hosted.key, key, until) for key in keys if "\0" not in key[2])
-        return page, [terminal for terminal in found if terminal]
-
+    hosted, dialect, outbox = client.session, client.dialect, client.outbox
     dialect.restart()
     after = 0
-    while after < until:
+    while after < state.head:
         async with outbox.turn():
-            page, terminals = await hosted.store.reading(partial(next_page, after=after))
-        if not page or client.has_left():
+            reading = partial(replay.read, hosted.key, state, dialect.version, after)
+            page = await hosted.store.reading(reading)
+        if client.has_left():
             return
-        for terminal in terminals:
-            dialect.prime(terminal)
-        after, page = page[-1].seq, rewinds.kept(page, state.rewinds)
-        outbox.put(b"".join(map(dialect.replay, page)), route)
-        client.children.update(entity.id for entity in page if entity.type == "subagent")
+        outbox.put(page.frames(dialect), route)
+        client.children.update(entity.id for entity in page.entities if entity.type == "subagent")
+        after = page.last_seq
 
 
 async def _send_events(client: Recipient, after: int, until: int, route: str | None) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from acp_host.codec import Json
 from acp_host.host.api.backend import Backend
 from acp_host.host.cluster.membership import Cluster
 from acp_host.host.cluster.notifier import Notifier
@@ -23,6 +24,7 @@ class Node:
     draining: bool  # it begins no turn, and takes no session from another host
     policy: Policy | None
     notifier: Notifier
+    mcp_servers: list[Json]
     resumes: str | None  # a digest of the backend, if it can go on with another host's turns
     on_named: Callable[[str], None]  # told the backend's name when this machine's user connects
     max_protocol: int

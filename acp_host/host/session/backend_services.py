@@ -40,6 +40,7 @@ class BackendServices:
         enqueue: Callable[[Reply], None],
     ) -> None:
         self.journal = journal
+        self.mcp_servers = node.mcp_servers
         self.turn: Turn | None = None
         self.is_at_checkpoint = False
         decide = partial(self._decide, node.policy) if node.policy else None

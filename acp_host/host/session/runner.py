@@ -165,7 +165,7 @@ class Runner:
         return bool(
             turn.extra
             or (origin and (origin.mcp_servers or origin.extra.get("_meta")))
-            or (session and (session.mcp_servers or session.meta))
+            or (session and (session.client_servers or session.meta))
         )
 
     # Turns.

@@ -14,10 +14,8 @@ MAX_FILE_BYTES: Final = 32 * 1024 * 1024
 
 
 def serve(method: str, params: Json, roots: Sequence[str]) -> Json:
-    path = _inside(params.get("path"), roots)
+    path = inside(params.get("path"), roots, ", and no attached client serves files")
     try:
-        if is_database_file(path):
-            raise RpcError(INVALID_PARAMS, f"{path} belongs to the host's own database")
         if path.exists() and not path.is_file():
             raise RpcError(INVALID_PARAMS, f"{path} is not a regular file")
         return _read(path, params) if method == "fs/read_text_file" else _write(path, params)
@@ -29,15 +27,17 @@ def serve(method: str, params: Json, roots: Sequence[str]) -> Json:
         raise RpcError(INTERNAL_ERROR, f"Cannot use {path}: {error.strerror}") from None
 
 
-def _inside(given: object, roots: Sequence[str]) -> Path:
+def inside(given: object, roots: Sequence[str], remark: str = "") -> Path:
+    """The real path, if a session with these directories may use it."""
     if not isinstance(given, str) or not os.path.isabs(given) or "\0" in given:
         raise RpcError(INVALID_PARAMS, "The path must be absolute")
     path = Path(os.path.realpath(given))
     if not any(
         path.is_relative_to(os.path.realpath(root)) for root in filter(os.path.isabs, roots)
     ):
-        why = "and no attached client serves files"
-        raise RpcError(INVALID_PARAMS, f"{given} is outside the session's directories, {why}")
+        raise RpcError(INVALID_PARAMS, f"{given} is outside the session's directories{remark}")
+    if is_database_file(path):
+        raise RpcError(INVALID_PARAMS, f"{path} belongs to the host's own database")
     return path
 
 
