@@ -198,7 +198,7 @@ def test_a_question_left_at_the_end_of_input_waits_only_so_long(spawn, sqlite_db
     client.wire.end_input()
     assert client.wire.wait() == 0
     client.wait_ended()
-    assert client.view().texts() == []
+    assert client.view().answers == [] and "Nobody answered" in client.view().notices[0]
     assert client.view().latest["state_update"]["stopReason"] == "cancelled"
 
 

@@ -127,8 +127,10 @@ def _import_everything(with_models):
     import acp_host
 
     package = Path(acp_host.__file__).parent
+    # Their libraries are large, and would count in every host's memory.
+    left_out = {"langgraph", "openai_agents.py", "" if with_models else "model"}
     files = (
-        path for path in package.rglob("[a-z]*.py") if with_models or path.parent.name != "model"
+        p for p in package.rglob("[a-z]*.py") if left_out.isdisjoint(p.relative_to(package).parts)
     )
     ours = (".".join(path.relative_to(package.parent).with_suffix("").parts) for path in files)
     for name in (*LIBRARIES, *ours, *MODEL_LIBRARIES * with_models):

@@ -122,7 +122,7 @@ class RelaySession(Session):
             journal.add_past(self._as_turn(updates))
             taken += 1
             await journal.pace()
-        if title and not self.state.title and not self.state.in_turn:
+        if title and not self.state.info.get("title") and not self.state.in_turn:
             journal.add_past([("", {"sessionUpdate": "session_info_update", "title": title})])
         known = {"activeAt": min(active_at, int(time() * 1000))} if active_at else {}
         journal.add(facts.adopted(agent=agent, turns=taken, **known))
