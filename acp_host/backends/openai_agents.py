@@ -1,6 +1,7 @@
 """An agent of the OpenAI Agents SDK as a backend, with its session in the log."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Final
@@ -18,6 +19,8 @@ from acp_host.host.api.turn import Turn
 
 _ITEMS: Final = "openai-agents"
 _SEEN: Final = "openai-agents/seen"  # the last turn that the agent was given
+_TOOL_ERROR: Final = "An error occurred while "  # the SDK has no other sign of one
+_TOKENS: Final = ("input_tokens", "output_tokens")
 _THOUGHTS: Final = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 
 
@@ -66,10 +69,13 @@ class OpenAIAgentsBackend(Backend):
                     call = await observer.announce(item.raw_item)
                     allowed = await turn.approve(item.name or "Run this tool?", tool_call=call)
                     (given.approve if allowed else given.reject)(item)
+                    if not allowed:
+                        await call.update(status="failed")
         except agents.MaxTurnsExceeded:
             return "max_turn_requests"
         except agents.InputGuardrailTripwireTriggered, agents.OutputGuardrailTripwireTriggered:
             return "refusal"
+        await observer.count_rest(result.context_wrapper.usage)
         if not observer.has_spoken and result.final_output:  # a tool's result was the answer
             await turn.say(str(result.final_output))
         return None
@@ -118,6 +124,7 @@ class _Observer(agents.RunHooks[Any]):
         self.has_spoken = False
         self._turn = turn
         self._announced: set[str] = set()
+        self._counted: Counter[str] = Counter()
 
     async def show(self, event: StreamEvent) -> None:
         turn = self._turn
@@ -136,7 +143,8 @@ class _Observer(agents.RunHooks[Any]):
             elif event.name in ("tool_output", "handoff_occured"):
                 raw = to_jsonable_python(event.item.raw_item, fallback=str)
                 output = getattr(event.item, "output", raw.get("output"))
-                await (await self.announce(raw)).update(str(output), status="completed")
+                status = "failed" if str(output).startswith(_TOOL_ERROR) else "completed"
+                await (await self.announce(raw)).update(str(output), status=status)
 
     async def announce(self, item: Any) -> ToolCall:
         raw = to_jsonable_python(item, fallback=str)
@@ -157,12 +165,19 @@ class _Observer(agents.RunHooks[Any]):
             await (await self.announce(item)).update(status="in_progress")
         await self._turn.flush()  # a tool runs only once the log shows that it may have
 
+    async def count_rest(self, total: agents.Usage) -> None:
+        """What agents used as tools have spent, whose responses are not streamed."""
+        rest = {name: getattr(total, name) - self._counted[name] for name in _TOKENS}
+        if min(rest.values()) >= 0 and any(rest.values()):
+            await self._turn.add_usage(rest)
+
     async def _count(self, response: Any) -> None:
         self._turn.end_message()
         if used := response.usage:
+            self._counted.update(counts := {name: getattr(used, name) for name in _TOKENS})
             await self._turn.add_usage(
                 {
-                    **{name: getattr(used, name) for name in ("input_tokens", "output_tokens")},
+                    **counts,
                     "cached_read_tokens": getattr(used.input_tokens_details, "cached_tokens", None),
                     "thought_tokens": getattr(used.output_tokens_details, "reasoning_tokens", None),
                     "model": response.model,

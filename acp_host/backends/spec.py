@@ -1,5 +1,6 @@
 """From `--backend SPEC` or an agent's command line to a backend."""
 
+import inspect
 import os
 import sys
 from collections.abc import Sequence
@@ -51,6 +52,10 @@ def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Repl
             except ValueError as error:
                 raise SpecError(f"Cannot serve {spec}: {error}") from None
             return backend
+    if inspect.isfunction(found) and not inspect.signature(found).parameters:
+        raise SpecError(
+            f"{spec} takes no turn. If it makes a graph or an agent, name what it returns"
+        )
     if isinstance(found, Backend) or (callable(found) and not isinstance(found, type)):
         return found
     raise SpecError(

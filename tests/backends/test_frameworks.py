@@ -123,6 +123,38 @@ def test_a_node_that_was_running_is_not_run_again_and_a_form_is_a_form(spawn, sq
     assert json.loads(turn.text())[-1] == "Ada"
 
 
+def test_a_call_that_finished_beside_a_cancelled_one_keeps_its_result(spawn, sqlite_db):
+    client = spawn(sqlite_db, backend=GRAPH)
+    turn = client.start_prompt(session := client.new_session(), "call nested hang")
+    client.wait_update("tool_call_update", status="completed")
+    eventually(
+        lambda: sql(sqlite_db, "SELECT 1 FROM events WHERE body LIKE '%tool_call_id%nested%'")
+    )
+    client.cancel(session)
+    turn.end()
+    _, finished, cut, _ = heard(client, session, "and?")
+    assert finished == '["inner"]' and "no result" in cut
+
+
+@pytest.mark.anyio
+async def test_parallel_nodes_stream_a_message_each():
+    from langchain_core.language_models import GenericFakeChatModel
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    from acp_host.backends.langgraph import LangGraphBackend
+
+    graph, texts = StateGraph(MessagesState), ["a b c d e f", "1 2 3 4 5 6"]
+    for text in texts:
+
+        async def node(state, text=text):
+            return {"messages": [await GenericFakeChatModel(messages=iter([text])).ainvoke("")]}
+
+        graph.add_node(text, node).add_edge(START, text)
+    async with testing.connect(LangGraphBackend(graph)) as client:
+        said = [e.text for e in (await client.prompt("go")).entities if e.type == "agent_message"]
+    assert sorted(said) == sorted(texts)
+
+
 @pytest.mark.anyio
 async def test_the_checkpointer_passes_langgraphs_conformance_tests():
     from langgraph.checkpoint.conformance import checkpointer_test, validate

@@ -94,6 +94,17 @@ def test_file_tools_stay_inside(use, tmp_path, tmp_path_factory, sqlite_db):
     assert "path: Field required" in use("read_file") and outside.read_text() == "okapi"
 
 
+def test_a_large_file(use, tmp_path, client):
+    (file := tmp_path / "big").write_text(
+        "hay\n" * 400_000 + "x" * 999 + "needle\n" + "hay\n" * 400_000
+    )
+    assert "was not searched" in use("search", text="needle")
+    assert use("search", text="needle", path="big").endswith("xneedle")
+    use("edit_file", path="big", old_text="needle", new_text="pin")
+    assert file.stat().st_size == 3_201_003 and "xpin" in str(client.frames)
+    assert len(str(client.frames)) < 100_000
+
+
 def test_commands(use, offspring, sqlite_db, tmp_path):
     assert use("run_command", command="pwd; echo [$OPENAI_API_KEY]") == f"{tmp_path}\n[]\n"
     assert "[exit 3]" in use("run_command", command="echo oops >&2; exit 3").partition("oops")[2]

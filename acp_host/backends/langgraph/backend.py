@@ -99,8 +99,10 @@ class LangGraphBackend(Backend):
             return "max_turn_requests"
         except interrupts.UnansweredError:
             return "cancelled"
-        if not stream.has_spoken and "messages" not in graph.channels:
-            await turn.say(to_json(state.values, indent=2, fallback=str).decode())
+        is_chat = "messages" in graph.channels
+        result = state.values.get("structured_response") if is_chat else state.values
+        if result is not None and not stream.has_spoken:
+            await turn.say(to_json(result, indent=2, fallback=str).decode())
         return None
 
     async def _answers(
@@ -130,9 +132,14 @@ def _config(turn: Turn) -> RunnableConfig:
 
 async def _new_messages(graph: Graph, turn: Turn) -> dict[str, Any]:
     """The prompt, after results for calls that were cut short and any other backend's turns."""
-    state = (await graph.aget_state(_config(turn))).values
+    # The first has the results of a step that was cut short, which new input would discard.
+    latest = await graph.aget_state(_config(turn))
+    saved = await graph.aget_state(latest.config)
+    results = {
+        getattr(each, "tool_call_id", None): each for each in latest.values.get("messages", ())
+    }
     unanswered: dict[str | None, None] = {}
-    for message in state.get("messages", ()):
+    for message in saved.values.get("messages", ()):
         if isinstance(message, ToolMessage):
             unanswered.pop(message.tool_call_id, None)
         else:
@@ -141,6 +148,9 @@ async def _new_messages(graph: Graph, turn: Turn) -> dict[str, Any]:
                 if isinstance(message, AIMessage)
                 else {}
             )
-    closing = [ToolMessage(NO_RESULT, tool_call_id=each, status="error") for each in unanswered]
+    closing = [
+        results.get(each) or ToolMessage(NO_RESULT, tool_call_id=each, status="error")
+        for each in unanswered
+    ]
     new = await turn.chat_messages(after_turn=await turn.recall(_SEEN) or 0)
     return {"messages": [*closing, *convert_to_messages(new)]}

@@ -5,9 +5,11 @@ once, by the first record that has it, and is then referred to by its number.
 """
 
 import builtins
-from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, Final, cast
+import threading
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from functools import wraps
+from typing import Any, Concatenate, Final, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint import base
@@ -22,13 +24,24 @@ Place = tuple[str, str]  # a thread, and a namespace in it
 Reference = int | list[list[int]]  # a value's number, or a list's as ranges
 
 
+def _locked[**P, T](method: Callable[Concatenate[LogSaver, P], T]) -> Callable[..., T]:
+    @wraps(method)
+    def locked(saver: LogSaver, /, *args: P.args, **named: P.kwargs) -> T:
+        with saver.lock:
+            return method(saver, *args, **named)
+
+    return locked
+
+
 class LogSaver(base.BaseCheckpointSaver[int]):
-    """For one turn. It has the async half of the interface, which is all that `astream` uses."""
+    """For one turn. What a subgraph writes from a thread is saved with the graph's next write."""
 
     def __init__(self, turn: Turn) -> None:
         super().__init__()
+        self.lock = threading.Lock()
         self._turn = turn
-        self._values: list[Any] = []
+        self._unsaved: deque[Json] = deque()
+        self._values: builtins.list[Any] = []
         self._numbers: dict[bytes, int] = {}
         self._checkpoints: defaultdict[Place, dict[str, Json]] = defaultdict(dict)
         self._writes: defaultdict[Place, dict[str, dict[tuple[str, int], Json]]] = defaultdict(dict)
@@ -42,7 +55,8 @@ class LogSaver(base.BaseCheckpointSaver[int]):
             saver._apply(record)
         return saver
 
-    async def aput(
+    @_locked
+    def put(
         self,
         config: RunnableConfig,
         checkpoint: base.Checkpoint,
@@ -69,10 +83,11 @@ class LogSaver(base.BaseCheckpointSaver[int]):
             "metadata": values.encode(base.get_checkpoint_metadata(config, metadata)),
             "channels": channels,
         }
-        await self._log(place, record, known)
+        self._log(place, record, known)
         return self._config(place, checkpoint["id"])
 
-    async def aput_writes(
+    @_locked
+    def put_writes(
         self,
         config: RunnableConfig,
         writes: Sequence[tuple[str, Any]],
@@ -90,27 +105,30 @@ class LogSaver(base.BaseCheckpointSaver[int]):
             }
             for index, (name, value) in enumerate(writes)
         ]
-        await self._log(
+        self._log(
             self._place(config), {"id": base.get_checkpoint_id(config), "writes": each}, known
         )
 
-    async def adelete_thread(self, thread_id: str) -> None:
+    @_locked
+    def delete_thread(self, thread_id: str) -> None:
         place = self._place({"configurable": {"thread_id": thread_id}})
-        await self._log(place, {"deleted": True}, len(self._values))
+        self._log(place, {"deleted": True}, len(self._values))
 
-    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+    @_locked
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         stored = self._checkpoints[place := self._place(config)]
         record = stored.get(base.get_checkpoint_id(config) or max(stored, default=""))
         return self._tuple(place, record) if record else None
 
-    async def alist(
+    @_locked
+    def list(
         self,
         config: RunnableConfig | None,
         *,
         filter: dict[str, Any] | None = None,
         before: RunnableConfig | None = None,
         limit: int | None = None,
-    ) -> AsyncIterator[CheckpointTuple]:
+    ) -> Iterator[CheckpointTuple]:
         wanted = (
             self._place(config)[: 1 + ("checkpoint_ns" in config["configurable"])] if config else ()
         )
@@ -123,8 +141,34 @@ class LogSaver(base.BaseCheckpointSaver[int]):
             if name == (only or name) and not (end and name >= str(end))
             if not filter or filter.items() <= values.decode(record["metadata"]).items()
         ]
-        for place, record in sorted(found, key=lambda each: each[1]["id"], reverse=True)[:limit]:
-            yield self._tuple(place, record)
+        return iter(
+            [
+                self._tuple(*each)
+                for each in sorted(found, key=lambda each: each[1]["id"], reverse=True)[:limit]
+            ]
+        )
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self.get_tuple(config)
+
+    async def alist(self, *args: Any, **named: Any) -> AsyncIterator[CheckpointTuple]:
+        for each in self.list(*args, **named):
+            yield each
+
+    async def aput(self, *args: Any, **named: Any) -> RunnableConfig:
+        return await self._saved(self.put(*args, **named))
+
+    async def aput_writes(self, *args: Any, **named: Any) -> None:
+        await self._saved(self.put_writes(*args, **named))
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await self._saved(self.delete_thread(thread_id))
+
+    async def _saved[T](self, result: T) -> T:
+        while self._unsaved:
+            await self._turn.remember_more(_NOTES, self._unsaved.popleft())
+        await self._turn.flush()
+        return result
 
     def _place(self, config: RunnableConfig) -> Place:
         """The session's own thread has no name, so that it is a fork's too."""
@@ -152,10 +196,9 @@ class LogSaver(base.BaseCheckpointSaver[int]):
             [(each["task"], each["channel"], self._value(each["to"])) for each in ordered],
         )
 
-    async def _log(self, place: Place, record: Json, known: int) -> None:
+    def _log(self, place: Place, record: Json, known: int) -> None:
         self._apply(record := record | {"place": place, "values": self._values[known:]})
-        await self._turn.remember_more(_NOTES, record)
-        await self._turn.flush()
+        self._unsaved.append(record)
 
     def _apply(self, record: Json) -> None:
         place: Place = tuple(record["place"])

@@ -1,7 +1,8 @@
 """A graph's messages, as a turn's updates."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, Final
+from uuid import uuid4
 
 from langchain_core.messages import (
     AIMessage,
@@ -15,6 +16,8 @@ from langchain_core.messages.ai import add_ai_message_chunks
 from acp_host.host.api.output import ToolCall
 from acp_host.host.api.turn import Turn
 
+_CHUNKS: Final = {"text": "agent_message_chunk", "reasoning": "agent_thought_chunk"}
+
 
 class Stream:
     """A call stays pending until its result, as a tool may stop for a question and begin again."""
@@ -26,7 +29,7 @@ class Stream:
         self.has_spoken = False
         self._turn = turn
         self._chunks: dict[str | None, list[AIMessageChunk]] = {}  # by message, less the text
-        self._last_id: str | None = None
+        self._ids: defaultdict[object, str] = defaultdict(lambda: f"msg_{uuid4().hex}")
 
     async def show_new(self, state: Any) -> None:
         """LangGraph does not stream a message that a node returns as a dictionary or a tuple."""
@@ -58,18 +61,11 @@ class Stream:
 
     async def _say(self, message: AIMessage) -> None:
         for block in message.content_blocks:
-            if block["type"] == "text" and block["text"]:
-                self._begin(message)
-                await self._turn.say(block["text"])
-                self.has_spoken = True
-            elif block["type"] == "reasoning" and block.get("reasoning"):
-                self._begin(message)
-                await self._turn.think(block["reasoning"])
-
-    def _begin(self, message: AIMessage) -> None:
-        if message.id != self._last_id or message.id is None:
-            self._last_id = message.id
-            self._turn.end_message()
+            if (kind := _CHUNKS.get(block["type"])) and (text := block.get(block["type"])):
+                # By ID, as parallel nodes stream at once.
+                named = {"sessionUpdate": kind, "messageId": self._ids[message.id or uuid4(), kind]}
+                await self._turn.emit(named | {"content": {"type": "text", "text": text}})
+                self.has_spoken |= block["type"] == "text"
 
     async def _finish(self, message: AIMessage) -> None:
         if used := message.usage_metadata:

@@ -28,13 +28,17 @@ _THINKING: Final = {name: name.title() for name in ("default", "off", "low", "me
 
 def from_spec(spec: str) -> ModelBackend:
     """The backend for `PROVIDER:NAME`, or for several of those with commas between."""
-    return ModelBackend(models=parse_models(spec), context_window=checked_setup())
+    models = parse_models(spec)
+    check_installed()
+    return ModelBackend(models=models)
 
 
-def checked_setup() -> int | None:
-    """Returns the context window, if the environment gives one."""
+def check_installed() -> None:
     if not all(map(find_spec, ("pydantic_ai", "mcp", "openai", "anthropic"))):
         raise SpecError("Models need the `model` extra: pip install 'acp-host[model]'")
+
+
+def _window_in_environment() -> int | None:
     window = os.environ.get(WINDOW_VARIABLE, "").strip().replace(",", "").replace("_", "")
     if window and not (window.isdecimal() and int(window) >= _SMALLEST_WINDOW):
         raise SpecError(f"{WINDOW_VARIABLE} must be a number of tokens, from {_SMALLEST_WINDOW}")
@@ -68,7 +72,7 @@ class ModelBackend(Backend):
         self.agent = agent
         self.deps = deps
         self.trusted_tools = frozenset(trusted_tools)
-        self.context_window = context_window
+        self.context_window = context_window or _window_in_environment()
         self.max_requests = max_requests
         self.tools = tools
         if agent is None and not models and not self.may_lack_models:

@@ -9,7 +9,7 @@ from typing import Final
 from pydantic import BaseModel, ValidationError
 
 from acp_host.backends.errors import SpecError
-from acp_host.backends.model.backend import ModelBackend, checked_setup
+from acp_host.backends.model.backend import ModelBackend, check_installed
 from acp_host.backends.model.resources import Resources
 from acp_host.codec import Json
 from acp_host.conversation.config import config_update, with_values
@@ -47,7 +47,8 @@ class LoggedIn(ModelBackend):
     may_lack_models = True
 
     def __init__(self) -> None:
-        super().__init__(context_window=checked_setup())
+        check_installed()
+        super().__init__()
         self._saved = Saved()
         self._refresh()
 

@@ -29,8 +29,9 @@ class Fake(BaseChatModel):
         assert calls == {m.tool_call_id for m in messages if m.type == "tool"}
         chunks = [AIMessageChunk([{"type": "reasoning", "reasoning": "Hm."}])]
         if messages[-1].text.startswith("call "):
-            call = {"name": messages[-1].text[5:], "args": '{"n": 1}', "id": f"id{len(messages)}"}
-            chunks.append(AIMessageChunk("", tool_call_chunks=[call | {"index": 0}]))
+            for index, name in enumerate(messages[-1].text.split()[1:]):
+                call = {"name": name, "args": '{"n": 1}', "id": f"{name}{len(messages)}"}
+                chunks.append(AIMessageChunk("", tool_call_chunks=[call | {"index": index}]))
         else:
             heard = json.dumps([m.text[:40] for m in messages if m.type in ("human", "tool")])
             chunks += [
@@ -73,5 +74,11 @@ async def hang(n: int) -> str:
     await asyncio.Event().wait()
 
 
+@tool
+def nested(n: int) -> str:
+    """Calls another graph, from a thread."""
+    return create_agent(Fake()).invoke({"messages": ["inner"]})["messages"][-1].text
+
+
 approvals = HumanInTheLoopMiddleware({"guarded": True})
-agent = create_agent(Fake(), [guarded, asking, named, hang], middleware=[approvals])
+agent = create_agent(Fake(), [guarded, asking, named, hang, nested], middleware=[approvals])

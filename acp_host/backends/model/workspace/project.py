@@ -71,13 +71,17 @@ class Project:
                 yield shown
                 continue
             with suppress(RpcError, OSError):  # it is not text, or a link leads out
-                if os.path.getsize(path) <= _MAX_SEARCHED_BYTES:
-                    content = files.serve("fs/read_text_file", {"path": path}, self._roots)[
-                        "content"
-                    ]
-                    lines = content.split("\n") if text in content.casefold() else ()
-                    hits = ((n, line) for n, line in enumerate(lines, 1) if text in line.casefold())
-                    yield from (f"{shown}:{n}: {line.strip()[:_LINE]}" for n, line in hits)
+                if os.path.getsize(path) > (
+                    files.MAX_FILE_BYTES if path == folder else _MAX_SEARCHED_BYTES
+                ):
+                    yield f"({shown} is large, and was not searched.)"
+                    continue
+                content = files.serve("fs/read_text_file", {"path": path}, self._roots)["content"]
+                for n, line in enumerate(
+                    content.split("\n") if text in content.casefold() else (), 1
+                ):
+                    if (at := line.casefold().find(text)) >= 0:
+                        yield f"{shown}:{n}: {line[max(at - _LINE // 2, 0) :][:_LINE].strip()}"
 
     async def instructions(self) -> dict[str, str]:
         """Each AGENTS.md from the top of the repository down to the session's directories."""

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Annotated, Any, Final
 
 from pydantic import BaseModel, Field, ValidationError
@@ -22,6 +23,8 @@ from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import exit_words
 
 _LARGEST_RESULT: Final = 40_000  # characters
+_WHOLE_DIFF: Final = 256 * 1024  # a longer file's diff has only the part that changes
+_CONTEXT: Final = 3  # lines
 
 Path = Annotated[str, Field(description="Absolute, or relative to the working directory.")]
 
@@ -167,6 +170,8 @@ class Workspace:
     async def _edit(self, path: str, given: EditFile | WriteFile) -> Plan:
         old = await self.project.read(path)
         new = given.content if isinstance(given, WriteFile) else _edited(path, old, given)
+        if isinstance(given, WriteFile) and old and "\r\n" in old and "\r" not in new:
+            new = new.replace("\n", "\r\n")  # the model was shown LF
         if old and MASK in new and MASK not in old and self._secrets.clean(old) != old:
             raise ToolFailed(
                 f"{MASK} stands for a secret, which this would destroy. Edit around it"
@@ -180,7 +185,8 @@ class Workspace:
             await self.project.write(path, new)
             return f"{'Created' if old is None else 'Changed'} {path}"
 
-        diff = {"type": "diff", "path": path, "oldText": old, "newText": new}
+        before, after = _changed_part(old, new) if old and len(old) > _WHOLE_DIFF else (old, new)
+        diff = {"type": "diff", "path": path, "oldText": before, "newText": after}
         return Plan(
             f"{'Create' if old is None else 'Edit'} {given.path}", write, True, path, [diff]
         )
@@ -217,3 +223,11 @@ def _edited(path: str, text: str | None, given: EditFile) -> str:
             f"old_text occurs {count} times in {path}. Read the file, and give it once"
         )
     return text.replace(old, new)
+
+
+def _changed_part(old: str, new: str) -> tuple[str, str]:
+    texts = [old.splitlines(keepends=True), new.splitlines(keepends=True)]
+    for _ in ("start", "end"):
+        same = sum(1 for _ in takewhile(bool, map(str.__eq__, *texts, strict=False)))
+        texts = [lines[max(same - _CONTEXT, 0) :][::-1] for lines in texts]
+    return "".join(texts[0]), "".join(texts[1])
