@@ -71,6 +71,7 @@ class Project:
                 yield shown
                 continue
             with suppress(RpcError, OSError):  # it is not text, or a link leads out
+                files.inside(path, self._roots)
                 if os.path.getsize(path) > (
                     files.MAX_FILE_BYTES if path == folder else _MAX_SEARCHED_BYTES
                 ):
