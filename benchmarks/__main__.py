@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import auditing, footprint, history, latency, neighbours, remote, streaming
+from benchmarks import auditing, footprint, history, latency, neighbours, pace, remote, streaming
 from benchmarks.chart import bar_chart
 from benchmarks.rig import Rig
 from tests.support.needs import ROOT
@@ -20,7 +20,7 @@ MEASUREMENTS = {
     "mix": streaming.python_sdk,
     "model": streaming.model_hosts,
     "fan-out": streaming.many_clients,
-    "latency": latency.many_sessions,
+    "pace": pace.many_sessions,
     "round-trip": latency.round_trip,
     "sharing": latency.another_process,
     "load": history.load,
@@ -52,7 +52,7 @@ def main():
     node = subprocess.check_output([options.node, "--version"], text=True).strip()
     versions = f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, Node {node}"
     print(f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, {versions}\n")
-    print("| work | result | target | met |\n|---|---|---|---|")
+    print("| work | result |\n|---|---|")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder, ExitStack() as cleanup:
         settings = {"node": options.node, "rivals": options.rivals, "scale": options.scale}
         rig = Rig(Path(folder).resolve(), cleanup, **settings)

@@ -109,6 +109,11 @@ def memory(pid, field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
+def cpu_seconds(pid):
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
 def parse(parts):
     return [orjson.loads(line) for line in b"".join(parts).splitlines()]
 

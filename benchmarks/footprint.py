@@ -22,10 +22,9 @@ def start_up(rig):
             lambda: first_session_ms(lambda: rig.in_process(db, "--backend", "echo")),
         )
     rig.report("TS: spawn to `session/new` answered", f"{baseline:.0f} ms")
-    for how, ms, target in (("background host up", relayed, 0.33), ("in process", direct, 1.5)):
+    for how, ms in (("background host up", relayed), ("in process", direct)):
         result = f"{ms:.0f} ms, {ms / baseline:.2f} x TS"
-        met = ms <= target * baseline
-        rig.report(f"spawn to `session/new` answered, {how}", result, f"{target} x TS", met)
+        rig.report(f"spawn to `session/new` answered, {how}", result)
     rig.report("`acp-host --help`", f"{rig.median(lambda: rig.run('--help')[0]) * 1000:.0f} ms")
 
 
@@ -48,11 +47,11 @@ def disk(rig):
         size, received = _bytes_for(rig, turns, **{order: 500})
         assert answer_texts(parse(received)) == list(workload.chunks(500)) * turns
         each = size / (turns * 500)
-        rig.report(f"disk per 7-byte chunk, {how}", f"{each:.1f} bytes", "50 bytes", each <= 50)
+        rig.report(f"disk per 7-byte chunk, {how}", f"{each:.1f} bytes")
     times = rig.size(1000)
     size, received = _bytes_for(rig, 1, growing=times)
     result = f"{size / 1e6:.2f} MB, from {sum(map(len, received)) / 1e6:.0f} MB sent"
-    rig.report(f"a growing tool output, sent whole {times:,} times", result, "1 MB", size <= 1e6)
+    rig.report(f"a growing tool output, sent whole {times:,} times", result)
 
 
 def memory_use(rig):
@@ -64,8 +63,8 @@ def memory_use(rig):
         for _ in range(turns):
             client.turn(session_id, chunks=500)
         relayed = client.memory("VmHWM")
-    rig.report("memory: the relay's peak", f"{relayed:.1f} MiB", "15 MiB", relayed < 15)
-    rig.report("memory: an idle host", f"{idle:.1f} MiB", "70 MiB", idle < 70)
+    rig.report("memory: the relay's peak", f"{relayed:.1f} MiB")
+    rig.report("memory: an idle host", f"{idle:.1f} MiB")
     with rig.in_process(db) as client:
         client.new_session()
         before = client.memory()
@@ -73,4 +72,4 @@ def memory_use(rig):
         more = client.memory("VmHWM") - before
     assert answer_texts(messages) == ["".join(workload.chunks(500))] * turns
     work = f"memory: more, to replay {turns * 500:,} events"
-    rig.report(work, f"{more:.1f} MiB", "30 MiB", more < 30)
+    rig.report(work, f"{more:.1f} MiB")

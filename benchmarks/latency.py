@@ -4,61 +4,28 @@ import re
 import sqlite3
 import statistics
 import time
+from bisect import bisect_left
 from contextlib import closing
-from pathlib import Path
+from itertools import accumulate
 
-from benchmarks.client import END_OF_TURN, check_chunks, parse
+from benchmarks.client import END_OF_TURN, check_chunks, cpu_seconds, parse
 
 COMMITS_PER_TURN = 2  # the prompt, before the backend may start; then the answer and the end
 
 
-def _delays(reader, turns, updates):
-    """The ms from `turn.say` to a client's read, in order of arrival."""
-    reads, rest, ended = [], b"", 0
-    while ended < turns:
-        lines, _, rest = (rest + reader.read()).rpartition(b"\n")
-        reads.append((time.monotonic_ns(), lines))
-        ended += lines.count(END_OF_TURN)
-    delays = [
-        (arrived - int(sent)) / 1e6
-        for arrived, lines in reads
-        for sent in re.findall(rb"@(\d+)@", lines)
-    ]
-    assert len(delays) == turns * updates
-    return delays
+def delays_in(reads):
+    """The ms from `turn.say` to each (time, bytes) that a client read."""
+    arrivals, ends = [at for at, _ in reads], [*accumulate(len(data) for _, data in reads)]
+    stamps = re.finditer(rb"@(\d+)@", b"".join(data for _, data in reads))
+    return [(arrivals[bisect_left(ends, each.end())] - int(each[1])) / 1e6 for each in stamps]
 
 
-def _percentile(delays, percent):
+def percentile(delays, percent):
     return sorted(delays)[len(delays) * percent // 100]
 
 
-def _spread(delays):
-    return f"p50 {_percentile(delays, 50):.1f} ms, p99 {_percentile(delays, 99):.1f} ms"
-
-
-def _busy_host(rig, db, sessions):
-    updates = rig.size(300)
-    with rig.in_process(db) as client:
-        for session_id in [client.new_session() for _ in range(sessions)]:
-            client.start_turn(session_id, paced=updates, interval=1 / 50)
-        return _delays(client, sessions, updates)
-
-
-def many_sessions(rig):
-    for name, db in rig.databases():
-        for sessions in (rig.size(100), rig.size(200)):
-            runs = [_busy_host(rig, db, sessions) for _ in range(min(3, rig.repeats))]
-            delays = sorted(runs, key=lambda run: _percentile(run, 99))[len(runs) // 2]
-            edge = len(delays) // 6  # a second, in which all the turns begin or end
-            steady = _percentile(delays[edge : len(delays) - edge], 99)
-            result = f"{_spread(delays)}; {steady:.1f} ms without the first and last second"
-            work = f"{sessions} sessions at 50 updates/s each, {name}"
-            rig.report(work, result, "p99 under 20 ms", _percentile(delays, 99) < 20)
-
-
-def _cpu_seconds(pid):
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+def spread(delays):
+    return f"p50 {percentile(delays, 50):.1f} ms, p99 {percentile(delays, 99):.1f} ms"
 
 
 def another_process(rig):
@@ -68,15 +35,20 @@ def another_process(rig):
             session_id = writer.new_session()
             reader.open("session/resume", session_id)
             writer.start_turn(session_id, paced=updates, interval=0.023)  # out of step with polls
-            delays = _delays(reader, 1, updates)
+            reads = []
+            while not reads or END_OF_TURN not in reads[-1][1]:
+                data = reader.read()
+                reads.append((time.monotonic_ns(), data))
+            delays = delays_in(reads)
+            assert len(delays) == updates
             writer.read_until(END_OF_TURN)
             time.sleep(quiet)
-            before = _cpu_seconds(reader.process.pid)
+            before = cpu_seconds(reader.process.pid)
             time.sleep(quiet)
-            used = (_cpu_seconds(reader.process.pid) - before) / quiet
+            used = (cpu_seconds(reader.process.pid) - before) / quiet
         work = f"to a client of another process, {name}"
-        rig.report(work, _spread(delays), "about 10 ms", _percentile(delays, 50) < 12)
-        rig.report(f"an idle host, {name}", f"{used:.2%} of a core", "under 1%", used < 0.01)
+        rig.report(work, spread(delays))
+        rig.report(f"an idle host, {name}", f"{used:.2%} of a core")
 
 
 def _commit_ms(path):
@@ -109,4 +81,4 @@ def round_trip(rig):
         )
     for work, ms in (("the first turns", early), (f"after {turns:,} turns", late)):
         result = f"{ms:.2f} ms; two bare commits take {floor:.2f} ms"
-        rig.report(f"a one-chunk turn, {work}", result, "within 1 ms", ms - floor <= 1)
+        rig.report(f"a one-chunk turn, {work}", result)

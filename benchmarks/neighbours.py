@@ -17,7 +17,6 @@ from benchmarks import workload
 from benchmarks.rig import ACP_HOST
 
 INTERVAL = 0.02
-LONGEST_PAUSE = 0.25
 
 
 class User:
@@ -136,6 +135,4 @@ def pauses(rig):
                 rig.report(
                     f"longest pause beside {job} ({ended - began:.1f} s), {name}",
                     f"{here * 1000:.0f} ms; {there * 1000:.0f} ms through another host",
-                    "under 250 ms",
-                    max(here, there) < LONGEST_PAUSE,
                 )

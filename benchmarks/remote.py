@@ -23,8 +23,8 @@ def _request(method, **params):
     return orjson.dumps({"jsonrpc": "2.0", "id": method, "method": method, "params": params})
 
 
-def _prompt(session_id, chunks):
-    prompt = [{"type": "text", "text": json.dumps({"chunks": chunks})}]
+def _prompt(session_id, **order):
+    prompt = [{"type": "text", "text": json.dumps(order)}]
     return _request("session/prompt", sessionId=session_id, prompt=prompt)
 
 
@@ -36,31 +36,59 @@ def _gather(read, marker):
     return b"".join(parts)
 
 
-def _websocket(server, cwd, chunks):
-    protocol = ClientProtocol(parse_uri(f"ws://{server.address}/acp"))
-    with socket.create_connection(server.address.split(":")) as connection:
+class WebSocket:
+    """Like `Client`, it leaves what it reads as bytes while the clock runs."""
 
-        def exchange(marker):
-            start = time.perf_counter()
-            connection.sendall(b"".join(protocol.data_to_send()))
-            data = _gather(connection.recv, marker)
-            seconds = time.perf_counter() - start
-            protocol.receive_data(data)
-            frames = (e for e in protocol.events_received() if isinstance(e, Frame))
-            return seconds, [orjson.loads(f.data) for f in frames if f.opcode is Opcode.TEXT]
-
-        def call(request, marker):
-            protocol.send_text(request)
-            return exchange(marker)
-
-        handshake = protocol.connect()
+    def __init__(self, server, cwd):
+        self._cwd = str(cwd)
+        self._protocol = ClientProtocol(parse_uri(f"ws://{server.address}/acp"))
+        self._socket = socket.create_connection(server.address.split(":"))
+        self.fd = self._socket.fileno()
+        handshake = self._protocol.connect()
         handshake.headers.update(server.headers)
-        protocol.send_request(handshake)
-        exchange(b"\r\n\r\n")
-        call(_request("initialize", protocolVersion=1), b'"result"')
-        _, (created,) = call(_request("session/new", cwd=cwd, mcpServers=[]), b'"result"')
-        seconds, messages = call(_prompt(created["result"]["sessionId"], chunks), END_OF_TURN)
-    check_chunks(messages, chunks)
+        self._protocol.send_request(handshake)
+        self._socket.sendall(b"".join(self._protocol.data_to_send()))
+        self.parse(_gather(self._socket.recv, b"\r\n\r\n"))
+        self._call(_request("initialize", protocolVersion=1))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._socket.close()
+
+    def _send(self, request):
+        self._protocol.send_text(request)
+        self._socket.sendall(b"".join(self._protocol.data_to_send()))
+
+    def _call(self, request):
+        self._send(request)
+        return self.parse(_gather(self._socket.recv, b'"result"'))[-1]["result"]
+
+    def read(self, size=65_536):
+        data = self._socket.recv(size)
+        assert data, "the server hung up"
+        return data
+
+    def parse(self, data):
+        self._protocol.receive_data(data)
+        frames = (e for e in self._protocol.events_received() if isinstance(e, Frame))
+        return [orjson.loads(f.data) for f in frames if f.opcode is Opcode.TEXT]
+
+    def new_session(self):
+        return self._call(_request("session/new", cwd=self._cwd, mcpServers=[]))["sessionId"]
+
+    def start_turn(self, session_id, **order):
+        self._send(_prompt(session_id, **order))
+
+
+def _websocket(server, cwd, chunks):
+    with WebSocket(server, cwd) as client:
+        session_id, start = client.new_session(), time.perf_counter()
+        client.start_turn(session_id, chunks=chunks)
+        data = _gather(client.read, END_OF_TURN)
+        seconds = time.perf_counter() - start
+        check_chunks(client.parse(data), chunks)
     return chunks / seconds
 
 
@@ -85,7 +113,7 @@ def _http(server, cwd, chunks):
     headers[name] = post(_request("initialize", protocolVersion=1))[name]
     first, _, (created,) = events(_request("session/new", cwd=cwd, mcpServers=[]), b'"result"')
     session_id = headers["Acp-Session-Id"] = created["result"]["sessionId"]
-    second, seconds, messages = events(_prompt(session_id, chunks), END_OF_TURN)
+    second, seconds, messages = events(_prompt(session_id, chunks=chunks), END_OF_TURN)
     first.close()
     second.close()
     check_chunks(messages, chunks)

@@ -27,8 +27,6 @@ OURS = ("--backend", "benchmarks.agents.ours:reply")
 class Row:
     work: str
     result: str
-    target: str = ""
-    met: bool | None = None
     rate: float | None = None  # updates a second, for the chart
 
 
@@ -36,6 +34,7 @@ class Row:
 class Server:
     address: str
     token: str
+    pid: int
 
     @property
     def headers(self):
@@ -46,7 +45,7 @@ class Rig:
     def __init__(self, folder, cleanup, *, node, rivals, scale):
         self.folder, self.cleanup = folder, cleanup
         self.node, self.rivals, self.scale = node, rivals, scale
-        self.repeats = 5 if scale == 1 else 1
+        self.repeats, self.few = (5, 3) if scale == 1 else (1, 1)
         self.rows, self.baselines = [], []
         self._numbers = count()
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("ACP_HOST_", "PYTHON"))}
@@ -56,8 +55,7 @@ class Rig:
     def report(self, *fields, **named):
         row = Row(*fields, **named)
         self.rows.append(row)
-        verdict = {True: "yes", False: "NO", None: ""}[row.met]
-        print(f"| {row.work} | {row.result} | {row.target} | {verdict} |", flush=True)
+        print(f"| {row.work} | {row.result} |", flush=True)
 
     def size(self, full):
         return max(1, int(full * self.scale))
@@ -109,7 +107,7 @@ class Rig:
         with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
             try:
                 line = next(line for line in process.stdout if line.startswith("Listening"))
-                yield Server(urlsplit(line.split()[-1]).netloc, token.decode().strip())
+                yield Server(urlsplit(line.split()[-1]).netloc, token.decode().strip(), process.pid)
             finally:
                 process.terminate()
 

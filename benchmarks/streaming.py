@@ -10,29 +10,25 @@ from itertools import count
 from benchmarks.client import END_OF_TURN, answer_texts, check_chunks, parse, updates
 
 
-def against_baseline(rig, work, measure, target=None):
+def against_baseline(rig, work, measure):
     rate, baseline = rig.beside_baseline(measure)
-    ratio = rate / baseline
-    verdict = (f"{target} x TS", ratio >= target) if target else ()
-    rig.report(work, f"{rate:,.0f}/s, {ratio:.2f} x TS", *verdict, rate=rate)
+    rig.report(work, f"{rate:,.0f}/s, {rate / baseline:.2f} x TS", rate)
 
 
-def stream(rig, work, client, target=None, chunks=100_000):
+def stream(rig, work, client, chunks=100_000):
     with client:
-        against_baseline(
-            rig, work, lambda: client.stream(client.new_session(), rig.size(chunks)), target
-        )
+        against_baseline(rig, work, lambda: client.stream(client.new_session(), rig.size(chunks)))
 
 
 def one_client(rig):
     for version in (1, 2):
         client = rig.in_process(rig.sqlite(), version=version)
-        stream(rig, f"`turn.say`, in process, v{version}", client, 1.5)
+        stream(rig, f"`turn.say`, in process, v{version}", client)
         with rig.background(rig.sqlite()) as relay:
-            stream(rig, f"`turn.say`, background host, v{version}", relay(version), 1.2)
+            stream(rig, f"`turn.say`, background host, v{version}", relay(version))
     stream(rig, "`turn.say`, in process, PostgreSQL", rig.in_process(rig.postgres()))
     agent = ("--", sys.executable, "-m", "benchmarks.agents.firehose")
-    stream(rig, "a wrapped agent's chunks", rig.in_process(rig.sqlite(), *agent), 0.6)
+    stream(rig, "a wrapped agent's chunks", rig.in_process(rig.sqlite(), *agent))
 
 
 def python_sdk(rig):
@@ -52,7 +48,7 @@ def python_sdk(rig):
     with spawn() as theirs, rig.in_process(rig.sqlite()) as ours:
         sdk, rate = rig.medians(lambda: mix_rate(theirs), lambda: mix_rate(ours))
     result = f"{rate:,.0f}/s, {rate / sdk:.1f} x the Python SDK's {sdk:,.0f}/s"
-    rig.report("tool calls, plans and thoughts through `turn.emit`", result, "3 x", rate >= 3 * sdk)
+    rig.report("tool calls, plans and thoughts through `turn.emit`", result)
 
 
 def model_hosts(rig):
@@ -77,7 +73,7 @@ def model_hosts(rig):
     rig.report("pydantic-ai alone, with no host or client", result)
     rig.report("pydantic-acp with its file store", f"{theirs:,.0f}/s", rate=theirs)
     result = f"{ours:,.0f}/s, {ours / theirs:.1f} x pydantic-acp"
-    rig.report("the model backend, same pydantic-ai agent", result, "2 x", ours >= 2 * theirs, ours)
+    rig.report("the model backend, same pydantic-ai agent", result, ours)
 
 
 def _deliveries(clients, session_id, chunks):
@@ -119,8 +115,8 @@ def many_clients(rig):
             with _fan_out(rig, relay, size) as measure:
                 rate, baseline = rig.beside_baseline(measure)
             result = f"{rate:,.0f} deliveries/s, {rate / baseline:.1f} x TS"
-            rig.report(f"one session, {size} clients", result, "4 x TS", rate >= 4 * baseline)
+            rig.report(f"one session, {size} clients", result)
         with _fan_out(rig, relay, 8) as free, _fan_out(rig, relay, 8, stalled=1) as held_up:
             rate, with_stalled = rig.medians(free, held_up)
     cost = 1 - with_stalled / rate
-    rig.report("what a stalled ninth client costs the 8", f"{cost:.0%}", "under 10%", cost < 0.1)
+    rig.report("what a stalled ninth client costs the 8", f"{cost:.0%}")

@@ -1,6 +1,8 @@
 """What every agent sends. It imports nothing of ours, so the rivals' environments can use it."""
 
+import asyncio
 import random
+import time
 from itertools import cycle, islice
 from string import ascii_lowercase
 
@@ -15,6 +17,14 @@ _TEXT = _random.choices(WORDS, [1 / rank for rank in range(1, len(WORDS) + 1)], 
 def chunks(count):
     """Seven-byte pieces of text."""
     return islice(cycle(_TEXT), count)
+
+
+async def paced(paced, interval, within=0):
+    """That many chunks, each the time at which it was made. They begin `within` some seconds."""
+    start = time.monotonic() + random.uniform(0, within)
+    for number in range(paced):
+        await asyncio.sleep(start + number * interval - time.monotonic())
+        yield f"@{time.monotonic_ns()}@"
 
 
 def text_update(text, kind="agent_message_chunk"):

@@ -9,7 +9,7 @@ from tests.support.databases import postgres_program
 from tests.support.needs import ROOT, require, why_no_typescript_sdk
 
 # Not those that install rivals, nor the audit, which takes a minute at any scale.
-QUICK = "stream mix fan-out latency round-trip sharing load scale start-up disk memory remote"
+QUICK = "stream mix fan-out pace round-trip sharing load scale start-up disk memory remote"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")

@@ -1,9 +1,6 @@
 """A backend for acp-host."""
 
-import asyncio
 import json
-import random
-import time
 
 from benchmarks import workload
 
@@ -16,11 +13,9 @@ async def reply(turn):
         case {"mix": steps, "tag": tag}:
             for update in workload.mix(steps, tag):
                 await turn.emit(update)
-        case {"paced": count, "interval": interval}:
-            start = time.monotonic() + random.uniform(0, interval)
-            for number in range(count):
-                await asyncio.sleep(start + number * interval - time.monotonic())
-                await turn.say(f"@{time.monotonic_ns()}@")
+        case {"paced": _} as order:
+            async for text in workload.paced(**order):
+                await turn.say(text)
         case {"singly": count}:
             for text in workload.chunks(count):
                 await turn.say(text)
