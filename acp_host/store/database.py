@@ -3,7 +3,7 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Final, NamedTuple, Self
 
@@ -183,6 +183,10 @@ class Database(ABC):
 
         A term that is among `prefixes` stands for any that begins with it.
         """
+
+    @abstractmethod
+    def unlisted(self, conn: Connection, terms: Mapping[int, str]) -> set[int]:
+        """The keys of those entities that the full-text index does not list under their term."""
 
     @abstractmethod
     def notify(self, conn: Connection, sessions: Collection[int]) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from selectors import EVENT_READ, DefaultSelector
 from typing import Any, Final
@@ -93,6 +93,13 @@ _INDEX = Statement(
     text(
         "INSERT INTO search (entity, terms)"
         " VALUES (:key, array_to_tsvector(string_to_array(:terms, ' ')))"
+    )
+)
+_UNLISTED = Statement(
+    text(
+        "SELECT CAST(pair ->> 0 AS bigint) FROM json_array_elements(CAST(:terms AS json)) pair"
+        " WHERE (SELECT bool_or(pair ->> 1 = ANY (tsvector_to_array(terms))) FROM search"
+        " WHERE entity = CAST(pair ->> 0 AS bigint)) IS NOT TRUE"
     )
 )
 _NOTIFY = Statement(text(f"SELECT pg_notify('{_CHANNEL}', :payload)"))
@@ -240,6 +247,9 @@ class Postgres(Database):
             has_term = select(func.bool_or(row.c.terms.bool_op("@@")(query)))
             found = found.where(has_term.where(row.c.entity == _search.c.entity).scalar_subquery())
         return found
+
+    def unlisted(self, conn: Connection, terms: Mapping[int, str]) -> set[int]:
+        return {key for (key,) in _UNLISTED.run(conn, terms=dumps_text([*terms.items()]))}
 
     def notify(self, conn: Connection, sessions: Collection[int]) -> None:
         named = map(str, sessions) if len(sessions) <= _MAX_NOTIFIED else ()

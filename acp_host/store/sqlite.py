@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final, cast
@@ -54,6 +54,14 @@ _INDEX = Statement(
     text(
         "INSERT INTO search (rowid, terms)"
         " SELECT CAST(key AS INTEGER), value FROM json_each(:terms)"
+    )
+)
+_UNLISTED = Statement(
+    text(
+        "SELECT json_extract(value, '$[0]') FROM json_each(:terms)"
+        " WHERE NOT EXISTS (SELECT 1 FROM search"
+        " WHERE search MATCH json_extract(value, '$[1]')"
+        " AND rowid = json_extract(value, '$[0]'))"
     )
 )
 _search = table("search", column("rowid"), column("search"))
@@ -292,6 +300,10 @@ class Sqlite(Database):
     def matching(self, terms: Sequence[str], prefixes: Collection[str] = ()) -> Select[Any]:
         query = " ".join(f'"{term}"*' if term in prefixes else f'"{term}"' for term in terms)
         return select(_search.c.rowid.label("key")).where(_search.c.search.match(query))
+
+    def unlisted(self, conn: Connection, terms: Mapping[int, str]) -> set[int]:
+        pairs = dumps_text([(key, f'"{term}"') for key, term in terms.items()])
+        return {key for (key,) in _UNLISTED.run(conn, terms=pairs)}
 
     def notify(self, conn: Connection, sessions: Collection[int]) -> None:
         """Every commit already changes `data_version`."""

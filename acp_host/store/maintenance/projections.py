@@ -7,7 +7,7 @@ compared by what they mean, because when one settles depends on how its writer w
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, batched
 from typing import Any, Final, NamedTuple
 
 from sqlalchemy import Connection, Row, Table, create_engine, delete, select
@@ -66,8 +66,14 @@ def mismatches(
                 found = _mismatch(noun, table, identity, stored, due and due._asdict())
                 is_fault = not (table is tables.states and _serves(stored, due))
                 yield found if is_fault else found._replace(description="")
-    for identity, stored, due in _pairs(conn, scratch, entities, session.key):
-        yield from _compare_entity(database, conn, session, identity, stored, due)
+    for some in batched(_pairs(conn, scratch, entities, session.key), _ROWS_AT_ONCE, strict=False):
+        sound = []
+        for identity, stored, due in some:
+            if fault := _compare_entity(conn, session, identity, stored, due):
+                yield fault
+            elif stored:
+                sound.append(stored)
+        yield from _unlisted(database, conn, sound)
 
 
 def _serves(stored: Row[Any] | None, due: Row[Any] | None) -> bool:
@@ -129,28 +135,31 @@ def _mismatch(
 
 
 def _compare_entity(
-    database: Database,
     conn: Connection,
     session: Row[Any],
     identity: Json,
     stored: Row[Any] | None,
     due: Row[Any] | None,
-) -> Iterator[Mismatch]:
-    either = due or stored
-    assert either is not None
-    noun = f"the stored {either.type} {either.id}"
-    if due is None:
-        yield _mismatch(noun, entities, identity, stored, None)
-        return
-    if stored is None or not (stored == due or _mean_the_same(conn, session, stored, due)):
-        words = terms(searchable(history.stored_entity(conn, due)))
-        yield _mismatch(noun, entities, identity, stored, due._asdict())._replace(terms=words)
-    elif words := terms(searchable(history.stored_entity(conn, stored))):
-        listed = database.matching([max(words)])
-        is_listed = conn.scalar(listed.where(listed.selected_columns.key == stored.key))
-        if not is_listed and not conn.scalar(select(tables.unindexed).filter_by(**identity)):
-            what = f"{noun} is missing from the search index"
-            yield Mismatch(what, stored.turn, entities, identity, stored._asdict(), words)
+) -> Mismatch | None:
+    if stored == due or (stored and due and _mean_the_same(conn, session, stored, due)):
+        return None
+    found = _mismatch(_named(due or stored), entities, identity, stored, due and due._asdict())
+    return found._replace(terms=due and terms(searchable(history.stored_entity(conn, due))))
+
+
+def _unlisted(database: Database, conn: Connection, rows: list[Row[Any]]) -> Iterator[Mismatch]:
+    """One term stands for each entity."""
+    words = [terms(searchable(history.stored_entity(conn, row))) for row in rows]
+    asked = {row.key: max(its) for row, its in zip(rows, words, strict=True) if its}
+    absent = database.unlisted(conn, asked)
+    for row, its in zip(rows, words, strict=True):
+        if row.key in absent and not conn.scalar(select(tables.unindexed).filter_by(key=row.key)):
+            what = f"{_named(row)} is missing from the search index"
+            yield Mismatch(what, row.turn, entities, {"key": row.key}, row._asdict(), its)
+
+
+def _named(entity: Any) -> str:
+    return f"the stored {entity.type} {entity.id}"
 
 
 def _mean_the_same(conn: Connection, session: Row[Any], stored: Row[Any], due: Row[Any]) -> bool:

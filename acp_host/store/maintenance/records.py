@@ -22,7 +22,7 @@ FORMAT: Final = 1
 MAX_LINE: Final = 6 * MAX_EVENT_BYTES + 8192  # an export spells a control character in six
 _CHECK_BYTES: Final = 4
 _EPOCH: Final = to_datetime(0)
-_LATEST: Final = timedelta(days=365 * 8000)  # early enough to show in any time zone
+_LATEST: Final = 8000 * 365 * 86_400_000  # early enough to show in any time zone
 _time_text = lru_cache(1)(rfc3339)
 
 
@@ -92,12 +92,17 @@ def optional_id(record: Json, name: str) -> str | None:
 
 def read_time(record: Json, name: str) -> int:
     try:
-        since_epoch = datetime.fromisoformat(record[name].upper()) - _EPOCH
+        at = _milliseconds(record[name])
     except KeyError, AttributeError, TypeError, ValueError:
         raise ValueError(f'"{name}" must be a time such as 2026-01-31T09:30:00.000Z') from None
-    if not timedelta() <= since_epoch <= _LATEST:
+    if not 0 <= at <= _LATEST:
         raise ValueError(f'"{name}" is before 1970, or too far in the future')
-    return since_epoch // timedelta(milliseconds=1)
+    return at
+
+
+@lru_cache(maxsize=1)  # events often share their time
+def _milliseconds(time: str) -> int:
+    return (datetime.fromisoformat(time.upper()) - _EPOCH) // timedelta(milliseconds=1)
 
 
 def _number(record: Json, name: str) -> int:
