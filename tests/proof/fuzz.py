@@ -10,7 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("framing", "requests", "dialects", "differences", "cursors", "updates", "imports")
+PARSERS = ("framing", "requests", "dialects", "differences", "cursors", "feed", "policies")
+NAMES = (*PARSERS, "updates", "imports")
 INPUT_BYTES = 400
 
 

@@ -1,5 +1,7 @@
 """Turning a fuzzer's bytes into JSON that is nearly right, which gets further than noise does."""
 
+import json
+
 from tests.support.updates import text
 
 IMAGE = {"type": "image", "data": "AA==", "mimeType": "image/png"}
@@ -172,3 +174,25 @@ class Choices:
 
     def several(self, templates, most=16):
         return [self.bent(self.pick(templates)) for _ in range(1 + self.below(most))]
+
+
+# No NUL: a path with one makes the policy fail, and so deny.
+PATTERNS = [
+    *("*", "ls *", "ls", "execute", "Bash", "ada", "src/**", "/", ".", "./", "..", "../*", "**"),
+    *("[", "[z-a]", "a**b", "~", "~nobody-here/a", "é", "\\", "'", "x" * 5000, "//"),
+]
+_STRAY_LINES = ["[rule]", "modes = 1", 'modes = ["auto"]', "rule = [{}]", "x = " + "[" * 2000, "="]
+
+
+def policy_file(choices):
+    lines = []
+    for _ in range(choices.below(3)):
+        lines += ["[[rule]]", f'action = "{choices.pick(["allow", "deny", "ask", "Allow"])}"']
+        for _ in range(choices.below(3)):
+            key = choices.pick(["command", "path", "kind", "tool", "user"])
+            value = choices.pick(PATTERNS if choices.below(8) < 7 else ODD)
+            lines.append(f"{key} = {json.dumps(value)}")
+    if choices.below(8) == 7:
+        lines.insert(choices.below(len(lines) + 1), choices.pick(_STRAY_LINES))
+    start = choices.pick([b""] * 6 + [b"\xef\xbb\xbf", b"\xff"])
+    return start + choices.pick(["\n", "\r\n"]).join(lines).encode()

@@ -6,6 +6,8 @@ import io
 import json
 import uuid
 from datetime import datetime, timedelta
+from functools import cached_property
+from pathlib import Path
 
 from acp_host import Host, RpcError, testing
 from acp_host.backends.redaction import Redactor
@@ -17,6 +19,8 @@ from acp_host.conversation.events import GENESIS, Event, extend_chain, to_dateti
 from acp_host.conversation.fold import fold, is_id
 from acp_host.conversation.state import State
 from acp_host.host.api.caller import Caller
+from acp_host.host.policy import file
+from acp_host.host.policy.rules import PermissionRequest, deciding
 from acp_host.protocol import jsonrpc, requests, to_v1
 from acp_host.protocol.capabilities import Client, negotiate
 from acp_host.protocol.dialect import Dialect
@@ -26,6 +30,7 @@ from acp_host.render.cards import card_of
 from acp_host.store import delta, history
 from acp_host.store.database import execute
 from acp_host.store.errors import StoreError
+from acp_host.store.feed import CursorError, FeedReader
 from acp_host.store.journal import checked
 from acp_host.store.log import LogReader
 from acp_host.store.maintenance import records
@@ -37,8 +42,9 @@ from acp_host.store.queries.search import search
 from acp_host.store.queries.transcript import HIDDEN_TYPES
 from acp_host.store.sessions import list_page, load_tip
 from acp_host.viewer import export, pages
-from tests.proof.fuzz_inputs import FACTS, ODD, PARAMS, UPDATES, Choices
+from tests.proof.fuzz_inputs import FACTS, ODD, PARAMS, PATTERNS, UPDATES, Choices, policy_file
 from tests.support.backends import scripted
+from tests.support.updates import chunk
 from tests.support.waiting import PATIENCE
 
 VIEWS = ("sessions", "turns", "usage", "permissions", "events", "messages", "tool_calls", "files")
@@ -149,6 +155,47 @@ class Targets:
                 except ValueError as error:
                     assert "cursor is not one" in str(error)
 
+    def feed(self, data):
+        """A cursor of the feed is refused, or leads to all the later events and no others."""
+        choices, cursors = Choices(data), self._feed_cursors
+        parts = choices.pick(cursors).split("-")
+        for _ in range(choices.below(3)):
+            numbers = [str(choices.below(12)), "9" * choices.below(24), "4294967296", "", "٣", "\0"]
+            parts[choices.below(4)] = choices.pick(numbers)
+        for cursor in ("-".join(parts), data.decode(errors="replace")):
+            try:
+                later = _cursors_after(self._database, cursor)
+            except CursorError:
+                assert cursor not in cursors
+            else:
+                plain = "-".join(str(int(part)) for part in cursor.split("-"))
+                assert later == cursors[cursors.index(plain) + 1 :]
+
+    @cached_property
+    def _feed_cursors(self):
+        async def write():
+            sessions = [await self._store.create("/w") for _ in range(3)]
+            for session in sessions * 2:
+                await self._store.append(session, chunk("a"), chunk("b"))
+
+        self._run(write())
+        return _cursors_after(self._database, None)
+
+    def policies(self, data):
+        """A policy file is refused by line. Otherwise it decides, and allows no chained command."""
+        choices, path = Choices(data), Path(self._locations[1]).with_name("policy.toml")
+        path.write_bytes(policy_file(choices))
+        try:
+            rules = file.read(path).rules
+        except file.PolicyError as error:
+            assert str(error).startswith((f"{path}, line ", f"{path}: a value is nested")), error
+            return
+        words, cwd = [choices.pick(PATTERNS) for _ in range(3)], str(path.parent)
+        for command in (None, " ".join(words), f"{words[0]}; {words[1]}"):
+            subject = "T", choices.pick(["execute", "edit", None]), "Bash", command, (words[2],)
+            rule = deciding(rules, PermissionRequest(*subject, None, "s", cwd, "ada", {}))
+            assert not (rule and rule.action == "allow" and ";" in (command or ""))
+
     def updates(self, data):
         """Whatever `checked` accepts is committed, and everything that reads a log can read it."""
         choices = Choices(data)
@@ -240,6 +287,10 @@ class Targets:
                 output = form(subject)
                 output.print_history()
                 output.finish()
+
+
+def _cursors_after(database, cursor):
+    return [item.cursor for page in iter(FeedReader(database, cursor).page, []) for item in page]
 
 
 def _accepted(choices):

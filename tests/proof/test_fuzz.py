@@ -5,13 +5,13 @@ import pytest
 from acp_host.codec import dumps
 from acp_host.conversation.events import GENESIS, Event, extend_chain
 from acp_host.store.maintenance import records
-from tests.proof.fuzz import seeded_inputs
+from tests.proof.fuzz import PARSERS, seeded_inputs
 from tests.proof.fuzz_inputs import nested
 from tests.proof.fuzz_targets import CREATED, Targets
 from tests.support import logs, updates
 
 
-@pytest.mark.parametrize("name", ["framing", "requests", "dialects", "differences", "cursors"])
+@pytest.mark.parametrize("name", PARSERS)
 def test_no_input_breaks_a_parser(name, sqlite_db, tmp_path):
     with Targets(sqlite_db, tmp_path / "copy.db") as targets:
         for data in seeded_inputs(500):

@@ -39,6 +39,8 @@ def read(path: Path) -> Contents:
         raise PolicyError(f"{path}, line {line}: this is not UTF-8 text") from None
     except tomllib.TOMLDecodeError as error:
         raise PolicyError(f"{path}, line {error.lineno}: {error.msg}") from None
+    except RecursionError:
+        raise PolicyError(f"{path}: a value is nested too deeply") from None
     return _Reader(path, text.split("\n")).contents(document)
 
 
