@@ -81,3 +81,5 @@ def many_sessions(rig):
             rig.report(f"{sessions:,} sessions at {RATE} updates/s each, {name}", str(middle))
             if middle.p99 > GIVE_UP_AT:
                 del ways[name]
+        if ways.keys() <= {"the limit"}:
+            break
