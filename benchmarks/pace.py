@@ -13,7 +13,6 @@ from benchmarks.remote import WebSocket
 
 RATE = 50  # updates a second
 SECONDS = 6
-START_WITHIN = 1  # seconds
 GIVE_UP_AT = 1000  # ms of p99, past which more sessions would tell nothing
 
 
@@ -31,7 +30,7 @@ class Result:
 
 
 def _measure(rig, pid, clients):
-    """One turn in a new session of each client. A client may be given many times."""
+    """A turn in a new session of each client, all begun within a second. A client may repeat."""
     updates, sessions = rig.size(RATE * SECONDS), [(each, each.new_session()) for each in clients]
     reads = {client: [] for client in clients}
     with selectors.DefaultSelector() as selector:
@@ -39,7 +38,7 @@ def _measure(rig, pid, clients):
             selector.register(client.fd, selectors.EVENT_READ, client)
         before, ended = cpu_seconds(pid), 0
         for client, session_id in sessions:
-            client.start_turn(session_id, paced=updates, interval=1 / RATE, within=START_WITHIN)
+            client.start_turn(session_id, paced=updates, interval=1 / RATE, within=rig.scale)
         while ended < len(sessions):
             for key, _ in selector.select():
                 earlier, data = reads[key.data], key.data.read()

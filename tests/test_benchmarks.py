@@ -8,18 +8,26 @@ import pytest
 from tests.support.databases import postgres_program
 from tests.support.needs import ROOT, require, why_no_typescript_sdk
 
-# Not those that install rivals, nor the audit, which takes a minute at any scale.
-QUICK = "stream mix fan-out pace round-trip sharing load scale start-up disk memory remote"
 
-
+# Not those that install rivals, nor the audit and neighbours, which take a minute at any scale.
+@pytest.mark.parametrize(
+    ("names", "row"),
+    [
+        ("stream mix", "`turn.say`, in process, v1"),
+        ("fan-out remote", "`turn.say`, WebSocket"),
+        ("pace load", "1 sessions at 50 updates/s each, a WebSocket each"),
+        ("round-trip sharing load", "an idle host, PostgreSQL"),
+        ("scale start-up disk memory load", "memory: an idle host"),
+    ],
+)
 @pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")
-def test_a_small_run_fills_the_table_and_the_chart(tmp_path):
+def test_a_small_run_fills_the_table_and_the_chart(tmp_path, names, row):
     postgres_program("initdb")
     require(not why_no_typescript_sdk(), why_no_typescript_sdk())
     chart = tmp_path / "chart.svg"
     options = ["--scale", "0.01", "--folder", tmp_path, "--chart", chart]
-    command = [sys.executable, "-m", "benchmarks", *QUICK.split(), *options]
+    command = [sys.executable, "-m", "benchmarks", *names.split(), *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "| `turn.say`, in process, v1 |" in done.stdout
+    assert f"| {row} |" in done.stdout
     assert "the TypeScript SDK, storing nothing" in chart.read_text()

@@ -134,7 +134,9 @@ class Bout:
             for _ in range(self.random.randint(3, 10)):
                 self.prompt(self.random.choice(self.trial.clients + victim.clients))
                 time.sleep(self.random.expovariate(1 / 0.02))
-            rewind()
+            rewinding = rewind()
+            if self.tally.counts["kills"] % 3 == 0:  # on a slow machine, the kill wins every race
+                rewinding.position()
             time.sleep(self.random.expovariate(1 / 0.03))
             self.replace(victim)
         self.settle()
@@ -153,7 +155,7 @@ class Bout:
             client.prompt(session, ("plan", name))
         last = client.request("_acp_host/prompts", {"sessionId": session})["prompts"][-1]
         params = {"sessionId": session, "cursorId": last["cursorId"]}
-        return lambda: self.rewinds.update({session: client.start("_session/rewind", params)})
+        return lambda: self.rewinds.setdefault(session, client.start("_session/rewind", params))
 
     def steps(self, name):
         """A turn. No two are alike, and every one has a tool with an effect."""

@@ -68,7 +68,7 @@ def waiting(database: Database, conn: Connection, owner: str | None) -> Iterator
     asking = select(*sessions.c["key", "session_id"]).where(
         IS_BUSY, sessions.c.activity == "waiting", sessions.c.holder.is_not(None)
     )
-    rows = sorted(conn.execute(asking.where(*visible(owner, False))).tuples())
+    rows = sorted(conn.execute(asking.where(*visible(owner, False))))
     dead = abandoned_keys(database, conn) if rows else set()
     for key, session_id in rows:
         if key not in dead:
