@@ -10,14 +10,15 @@ from tests.support.needs import ROOT, require, why_no_typescript_sdk
 
 
 # Not those that install rivals, nor the audit and neighbours, which take a minute at any scale.
+# The first of each group also times the baseline, which the chart must show.
 @pytest.mark.parametrize(
     ("names", "row"),
     [
-        ("stream mix", "`turn.say`, in process, v1"),
-        ("fan-out remote", "`turn.say`, WebSocket"),
-        ("pace load", "1 sessions at 50 updates/s each, a WebSocket each"),
-        ("round-trip sharing load", "an idle host, PostgreSQL"),
-        ("scale start-up disk memory load", "memory: an idle host"),
+        ("stream", "`turn.say`, in process, v1"),
+        ("remote scale", "`turn.say`, WebSocket"),
+        ("load pace", "1 sessions at 50 updates/s each, a WebSocket each"),
+        ("fan-out round-trip sharing", "an idle host, PostgreSQL"),
+        ("mix start-up disk memory", "memory: an idle host"),
     ],
 )
 @pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")

@@ -130,13 +130,14 @@ class Bout:
         for _ in range(kills):
             self.add_session()  # there is load even while the others wait for a takeover
             victim = self.random.choice(self.trial.hosts)
-            rewind = self.prepare_rewind(self.random.choice(victim.clients))
+            rewinder = self.random.choice(victim.clients)
+            params = self.prepare_rewind(rewinder)
             for _ in range(self.random.randint(3, 10)):
                 self.prompt(self.random.choice(self.trial.clients + victim.clients))
                 time.sleep(self.random.expovariate(1 / 0.02))
-            rewinding = rewind()
+            rewind = self.rewinds[params["sessionId"]] = rewinder.start("_session/rewind", params)
             if self.tally.counts["kills"] % 3 == 0:  # on a slow machine, the kill wins every race
-                rewinding.position()
+                rewind.position()
             time.sleep(self.random.expovariate(1 / 0.03))
             self.replace(victim)
         self.settle()
@@ -149,13 +150,12 @@ class Bout:
             load.result()
 
     def prepare_rewind(self, client):
-        """Returns a function that asks for it. The session is its own, as it has to be idle."""
+        """Returns the request's params. The session is its own, as it has to be idle."""
         session = client.new_session()
         for name in ("kept", "dropped"):
             client.prompt(session, ("plan", name))
         last = client.request("_acp_host/prompts", {"sessionId": session})["prompts"][-1]
-        params = {"sessionId": session, "cursorId": last["cursorId"]}
-        return lambda: self.rewinds.setdefault(session, client.start("_session/rewind", params))
+        return {"sessionId": session, "cursorId": last["cursorId"]}
 
     def steps(self, name):
         """A turn. No two are alike, and every one has a tool with an effect."""
