@@ -9,6 +9,7 @@ from acp_host.conversation.agent_note import AgentNote
 from acp_host.conversation.fold import is_id
 from acp_host.host.client.agent_sessions import alias
 from acp_host.host.client.attachment import Attachment
+from acp_host.host.client.setup import set_up
 from acp_host.host.client.state import ClientState
 from acp_host.host.session import creation
 from acp_host.host.session.hosted import HostedSession
@@ -84,9 +85,9 @@ async def _adopt(
     settings: Json = {"cwd": os.path.normpath(request.cwd)}
     settings["additionalDirectories"] = request.additional_directories or []
     with stand_in(connection, hosted) as attachment:
-        attachment.set_up(request, {})
+        set_up(attachment, request, connection.lenient)
         try:
-            await creation.create(hosted, attachment, settings, note)
+            await creation.create(hosted, attachment, settings, {}, note)
         except ConflictError:  # another process has just adopted it
             del connection.sessions[session_id]
 

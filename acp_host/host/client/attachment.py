@@ -11,26 +11,24 @@ from typing import Any, Final
 
 import anyio
 
-from acp_host.codec import Json, is_within_depth
+from acp_host.codec import Json
 from acp_host.conversation import asks, commands, queue
 from acp_host.conversation.events import FACT_PREFIX, Entry, Event, Fact, Run, member, unwrap
 from acp_host.conversation.state import State
 from acp_host.host.api.peer import Peer
 from acp_host.host.client import replay, trust
+from acp_host.host.client.asking import OpenQuestions
 from acp_host.host.client.call import Call
 from acp_host.host.session.hosted import HostedSession
 from acp_host.protocol import errors, reconnecting, to_v1
 from acp_host.protocol.dialect import Dialect, SharedFrames
 from acp_host.protocol.dialect_v1 import V1Dialect
 from acp_host.protocol.errors import RpcError
-from acp_host.protocol.jsonrpc import Response
-from acp_host.protocol.requests import QUEUE, NewSession
+from acp_host.protocol.requests import QUEUE
 from acp_host.store.errors import StoreError
 from acp_host.store.log import LogReader
-from acp_host.tasks import logger
 
 _RETRY_DELAY: Final = 0.5
-_FOR_THE_AGENT: Final = {"additional_directories", "system_prompt"}
 _IN_SETUP: Final = ("config_option_update", "available_commands_update")
 _KEPT_TRACK_OF: Final = ("subagent_update", Fact.CHILD, Fact.INSERTED)
 _UNMARKED: Final = nullcontext()
@@ -43,7 +41,6 @@ class Attachment:
         peer: Peer,
         dialect: Dialect,
         announced: dict[str, Attachment],
-        lenient: bool,
         listed: dict[str, Json],
     ) -> None:
         """It enters itself in `announced`, its connection's table, once its client is answered."""
@@ -52,26 +49,23 @@ class Attachment:
         self.dialect = dialect
         self.listed = listed
         self.mcp_servers: list[Json] = []  # in memory only: they hold secrets
+        self.unused_servers: list[Json] = []  # those of a remote client
         self.extra: Json = {}  # `_meta` and unknown fields, which may hold secrets too
         self.deferred: Json | None = None  # its settings, while the session is another backend's
         self.prompts: dict[str, Call] = {}  # unanswered, by prompt ID
         self.retries: list[str] = []  # the IDs of other requests' prompts that it waits for
-        self.passed: set[str] = set()  # asks that this client will not answer
+        self._questions = OpenQuestions(hosted, peer, dialect)
+        self.passed = self._questions.passed
         self.children: set[str] = set()
         self.detached = False
         self._announced = announced
-        self._lenient = lenient
-        self._unused_servers: list[Json] = []
-        self._values: Json = {}
         self._cursor = 0
         self._streaming = False
         self._leaving = False
         self._in_batch = False
         self._setup_seq = 0
         self._catching_up: asyncio.Task[None] | None = None
-        self._asking: dict[str, int] = {}  # ask ID -> request ID
         self._queue: list[Json] | None = []  # as last sent
-        self._visits: set[str] = set()  # the URL elicitations that it has accepted
         hosted.attach(self)
 
     @property
@@ -110,37 +104,6 @@ class Attachment:
         if method == "terminal/create" and isinstance(self.dialect, V1Dialect):
             self.dialect.own_terminals.add(str(member(result, "terminalId")))
         return result
-
-    def set_up(self, request: NewSession, values: Json) -> None:
-        self._values = values
-        if not self.peer.caller.local:
-            # Both can name commands to run: agents read their launch options from `_meta`.
-            self._unused_servers = request.mcp_servers or []
-            return
-        self.mcp_servers, self.extra = request.mcp_servers or [], request.extra
-        if self._lenient:  # advertised or not
-            given = request.model_dump(by_alias=True, exclude_none=True, include=_FOR_THE_AGENT)
-            self.extra |= given
-        else:
-            self.mcp_servers = [{"type": "stdio", **server} for server in self.mcp_servers]
-
-    async def configure_at_start(self) -> None:
-        """Set the options that came with the request to open the session."""
-        hosted, (values, self._values) = self.hosted, (self._values, {})
-        for name, value in values.items():
-            try:
-                if hosted.state.config.get(name, ...) != value:
-                    await self.submit(commands.Configure({name: value}), wait=False)
-            except StoreError:
-                raise
-            except Exception as error:  # the response shows which of them were taken
-                logger.info("The initial value of %s was refused: %r", name[:100], error)
-
-    async def use_own_backend(self) -> None:
-        """This client's prompt is about to give the session to its backend, if another has it."""
-        settings, self.deferred = self.deferred, None
-        if settings:
-            await self.hosted.reopen(self.peer.caller.name, settings)
 
     async def submit(self, command: commands.Command, *, wait: bool = True) -> Json:
         """Run a command. With `wait`, what it caused is in the outbox when this returns."""
@@ -197,7 +160,7 @@ class Attachment:
         self._cursor, self._queue = after, None
         await self._read_log(self.hosted.state.head, notice=notice)
         for ask_id, ask in self.hosted.state.asked.items():
-            if ask_id not in self._asking and ask["seq"] <= self._cursor:
+            if ask_id not in self._questions and ask["seq"] <= self._cursor:
                 self._ask(ask_id)
         call.respond(result())
         if not self.detached:
@@ -236,8 +199,7 @@ class Attachment:
         self.detached, self._streaming = True, False
         if self._catching_up:
             self._catching_up.cancel()
-        for ask_id in list(self._asking):
-            self._stop_asking(ask_id)
+        self._questions.withdraw_all()
         for prompt_id in list(self.prompts):
             self._drop_prompt(prompt_id, "cancelled")
         if self._announced.get(self.hosted.id) is self:
@@ -249,7 +211,7 @@ class Attachment:
         with self._batch():
             call.respond(self.dialect.setup(state) | result)
             self._put(self.dialect.after_setup(state))
-            unused = self._unused_servers
+            unused = self.unused_servers
             self._put(trust.unused_servers_notice(self.dialect, unused, not state.turns))
         self._join()
 
@@ -349,9 +311,7 @@ class Attachment:
             case Fact.STEERED if call := self.prompts.pop(fact["promptId"], None):
                 call.respond({"messageId": fact["promptId"]})
             case Fact.RELAYED if fact["method"] == asks.ELICITATION_COMPLETE:
-                if (visit := str(member(fact, "params", "elicitationId"))) in self._visits:
-                    self._visits.remove(visit)
-                    self.peer.notify(fact["method"], fact["params"], self.hosted.id)
+                self._questions.complete_visit(member(fact, "params"))
             case Fact.INSERTED if fact["promptId"] in self.prompts:
                 if isinstance(self.dialect, V1Dialect):
                     self.dialect.own_prompt = fact["promptId"]
@@ -362,7 +322,7 @@ class Attachment:
             case Fact.ASKED:
                 self._ask(fact["askId"])
             case Fact.ANSWERED:
-                self._stop_asking(fact["askId"])
+                self._questions.withdraw(fact["askId"])
             case Fact.DELETED | Fact.ARCHIVED:
                 if event.actor != self.peer.caller.name or not self.hosted.is_submitting(self):
                     title = f"This session was {event.kind.removeprefix(FACT_PREFIX)}"
@@ -393,32 +353,5 @@ class Attachment:
                 call.fail(RpcError(errors.CANCELLED, f"The prompt was {reason} before it ran"))
 
     def _ask(self, ask_id: str) -> None:
-        ask = self.hosted.state.asked.get(ask_id)
-        if ask is None or not self.present:
-            return
-        self._stop_asking(ask_id)
-        if (params := self.dialect.ask(ask_id, ask)) is None:
-            self.passed.add(ask_id)
-        else:
-            answered = partial(self._answered, ask_id, ask)
-            params |= {reconnecting.ASK_ID: ask_id} if self.peer.returns else {}
-            self._asking[ask_id] = self.peer.start_request(
-                ask["method"], params, self.hosted.id, answered
-            )
-        self.hosted.clients_changed()
-
-    def _answered(self, ask_id: str, ask: Json, response: Response) -> None:
-        self._asking.pop(ask_id, None)
-        if asks.decides(ask, response.result) and is_within_depth(response.result):
-            if "elicitationId" in ask["params"]:
-                self._visits.add(str(ask["params"]["elicitationId"]))
-            actor = asks.decider(ask, response.result, self.peer.caller.name)
-            self.hosted.answer(ask_id, response.result, actor)
-        else:
-            self.passed.add(ask_id)
-            self.hosted.clients_changed()
-
-    def _stop_asking(self, ask_id: str) -> None:
-        self.passed.discard(ask_id)
-        if request_id := self._asking.pop(ask_id, None):
-            self.peer.cancel_request(request_id, self.hosted.id)
+        if self.present and (ask := self.hosted.state.asked.get(ask_id)):
+            self._questions.ask(ask_id, ask)

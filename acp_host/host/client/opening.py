@@ -9,9 +9,11 @@ from functools import partial
 from acp_host.codec import Json
 from acp_host.conversation import commands
 from acp_host.conversation.state import State
+from acp_host.host.api.turn import Purpose
 from acp_host.host.client import adoption, trust
 from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
+from acp_host.host.client.setup import set_up
 from acp_host.host.client.state import ClientState
 from acp_host.host.session import belonging, creation
 from acp_host.host.session.hosted import HostedSession
@@ -29,8 +31,9 @@ async def new(connection: ClientState, call: Call) -> None:
     async with connection.sessions.new() as hosted:
         attachment = connection.attach(hosted)
         try:
-            attachment.set_up(request, values)
-            await attachment.start_new(call, await creation.create(hosted, attachment, settings))
+            set_up(attachment, request, connection.lenient)
+            result = await creation.create(hosted, attachment, settings, values)
+            await attachment.start_new(call, result)
         except BaseException:
             attachment.detach()
             raise
@@ -45,8 +48,9 @@ async def resume(connection: ClientState, call: Call) -> None:
             del settings["cwd"]
         if call.method == "session/resume":
             call.route = hosted.id
-        async with _attaching(connection, hosted, request, settings, values) as attachment:
-            await attachment.configure_at_start()
+        async with _attaching(connection, hosted, request, settings) as attachment:
+            if attachment.deferred is None:
+                await creation.configure(hosted, attachment, values)
             await attachment.start(call, after, {})
         # Only now, so that the replay waits for no agent.
         if connection.lenient and attachment.deferred is None:
@@ -74,15 +78,13 @@ async def fork(connection: ClientState, call: Call) -> None:
     async with connection.sessions.open(fork_id, caller) as hosted:
         hosted.creating = True
         try:
-            async with _attaching(connection, hosted, request, settings, values) as attachment:
-                result: Json = {}
-                if connection.backend.relays and attachment.deferred is None:
-                    whole = hosted.state.turns == source.state.turns
-                    result = await creation.introduce(
-                        hosted, attachment, "fork" if whole else "cut"
-                    )
-                else:
-                    await creation.introduce(hosted, attachment, None)
+            async with _attaching(connection, hosted, request, settings) as attachment:
+                purpose: Purpose | None = None
+                if attachment.deferred is not None:
+                    values = {}
+                elif connection.backend.relays:
+                    purpose = "fork" if hosted.state.turns == source.state.turns else "cut"
+                result = await creation.introduce(hosted, attachment, purpose, values)
                 await attachment.start(call, None, result | {"sessionId": hosted.id})
         except RpcError:
             await creation.discard(hosted)
@@ -93,18 +95,14 @@ async def fork(connection: ClientState, call: Call) -> None:
 
 @asynccontextmanager
 async def _attaching(
-    connection: ClientState,
-    hosted: HostedSession,
-    request: requests.NewSession,
-    settings: Json,
-    values: Json,
+    connection: ClientState, hosted: HostedSession, request: requests.NewSession, settings: Json
 ) -> AsyncIterator[Attachment]:
     earlier, peer = connection.attachments.get(hosted.id), connection.peer
     attachment = earlier or connection.attach(hosted)
     try:
         # Opening another backend's session changes nothing in it.
         own = not peer.caller.read_only and await belonging.belongs(hosted, peer.backend_names)
-        attachment.set_up(request, values if own else {})
+        set_up(attachment, request, connection.lenient)
         attachment.deferred = None if own else settings
         if not peer.caller.read_only:
             await hosted.reopen(peer.caller.name, settings if own else None)

@@ -6,7 +6,7 @@ from acp_host.codec import Json
 from acp_host.conversation import commands
 from acp_host.conversation.events import member, text_of
 from acp_host.conversation.facts import Held
-from acp_host.host.client import passing
+from acp_host.host.client import passing, setup
 from acp_host.host.client.attachment import Attachment
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
@@ -81,7 +81,7 @@ async def _held(
     for block in () if connection.lenient else request.prompt:
         if not connection.capabilities.takes(block):
             raise RpcError(INVALID_PARAMS, f"This agent does not take {block['type']} content")
-    await attachment.use_own_backend()
+    await setup.use_own_backend(attachment)
     held = Held(promptId=new_id("msg"), prompt=request.prompt, host=connection.host_id)
     if key:
         held["key"] = key

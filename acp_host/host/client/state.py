@@ -65,7 +65,7 @@ class ClientState(ABC):
 
     def attach(self, hosted: HostedSession) -> Attachment:
         dialect, listed = self.dialect_for(hosted.id), self.agent_sessions.importing
-        return Attachment(hosted, self.peer, dialect, self.attachments, self.lenient, listed)
+        return Attachment(hosted, self.peer, dialect, self.attachments, listed)
 
     @abstractmethod
     def open(self, message: Request | Notification) -> Call:

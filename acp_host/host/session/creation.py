@@ -5,6 +5,7 @@ from contextlib import suppress
 import anyio
 
 from acp_host.codec import Json
+from acp_host.conversation import commands
 from acp_host.conversation.agent_note import AgentNote
 from acp_host.host.api.turn import Purpose
 from acp_host.host.session import belonging
@@ -14,10 +15,15 @@ from acp_host.store.append import Tip
 from acp_host.store.errors import ConflictError, StoreError
 from acp_host.store.journal import created
 from acp_host.store.maintenance import purge
+from acp_host.tasks import logger
 
 
 async def create(
-    hosted: HostedSession, creator: Subscriber, settings: Json, adopting: AgentNote | None = None
+    hosted: HostedSession,
+    creator: Subscriber,
+    settings: Json,
+    values: Json,
+    adopting: AgentNote | None = None,
 ) -> Json:
     """Make the session, and return what the backend adds to the response."""
     await hosted.cluster.join()
@@ -38,10 +44,12 @@ async def create(
         hosted.changed.notify()
         raise
     hosted.key = tip.key
-    return await introduce(hosted, creator, "adopt" if adopting else "new")
+    return await introduce(hosted, creator, "adopt" if adopting else "new", values)
 
 
-async def introduce(hosted: HostedSession, creator: Subscriber, purpose: Purpose | None) -> Json:
+async def introduce(
+    hosted: HostedSession, creator: Subscriber, purpose: Purpose | None, values: Json
+) -> Json:
     """Make a session that no client knows of ready, or else remove it.
 
     With a `purpose`, the backend opens it first.
@@ -51,7 +59,7 @@ async def introduce(hosted: HostedSession, creator: Subscriber, purpose: Purpose
         runner = await hosted.own()
         assert runner
         session = await runner.backend_session(creator, purpose) if purpose else None
-        await creator.configure_at_start()
+        await configure(hosted, creator, values)
         await runner.journal.announce()
     except BaseException:
         if runner and isinstance(runner.journal.failure, ConflictError):
@@ -64,6 +72,19 @@ async def introduce(hosted: HostedSession, creator: Subscriber, purpose: Purpose
         hosted.changed.notify()
     hosted.clients_changed()
     return session.result() if session else {}
+
+
+async def configure(hosted: HostedSession, client: Subscriber, values: Json) -> None:
+    """Set the options that came with the request to open the session."""
+    for name, value in values.items():
+        try:
+            if hosted.state.config.get(name, ...) != value:
+                command = commands.Configure({name: value})
+                await hosted.submit(command, client.peer.caller.name, client)
+        except StoreError:
+            raise
+        except Exception as error:  # the response shows which of them were taken
+            logger.info("The initial value of %s was refused: %r", name[:100], error)
 
 
 async def discard(hosted: HostedSession) -> None:
