@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 
 from acp_host import Host, RpcError, testing
-from acp_host.backends.redaction import Redactor
 from acp_host.cli import show_formats
 from acp_host.cli.reading import make_filter
 from acp_host.cli.show import show
@@ -41,6 +40,7 @@ from acp_host.store.opening import open_database
 from acp_host.store.queries.search import search
 from acp_host.store.queries.transcript import HIDDEN_TYPES
 from acp_host.store.sessions import list_page, load_tip
+from acp_host.toolkit.redaction import Redactor
 from acp_host.viewer import export, pages
 from tests.proof.fuzz_inputs import FACTS, ODD, PARAMS, PATTERNS, UPDATES, Choices, policy_file
 from tests.support.backends import scripted

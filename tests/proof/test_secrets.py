@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from acp_host.backends import files
 from acp_host.protocol.errors import RpcError
 from acp_host.store.opening import open_database
+from acp_host.toolkit import files
 from tests.backends.agents import Puppet
 from tests.support.databases import sql, tables
 from tests.support.model_provider import Reply

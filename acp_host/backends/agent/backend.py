@@ -12,7 +12,6 @@ import anyio
 from acp_host.backends.agent.instance import LOGIN, LOGOUT, Instance
 from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.session import AgentSession
-from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.peer import Peer
@@ -21,6 +20,7 @@ from acp_host.host.api.turn import Session, Turn
 from acp_host.protocol.capabilities import Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks, logger
+from acp_host.toolkit.redaction import Redactor
 
 START_TIMEOUT: Final = 600.0  # the first `npx` run downloads the agent
 _PROVIDERS: Final = ("providers/set", "providers/disable")

@@ -7,9 +7,9 @@ from typing import Final
 from pydantic_ai import exceptions as ai
 
 from acp_host.backends.model.providers import Endpoint
-from acp_host.backends.redaction import Redactor
 from acp_host.protocol.errors import INTERNAL_ERROR, OVERLOADED, QUOTA_EXHAUSTED, RpcError
 from acp_host.tasks import logger
+from acp_host.toolkit.redaction import Redactor
 
 _DETAIL_LENGTH: Final = 500
 _OVERFLOW: Final = re.compile(r"exceed.*context|context.*exceed|maximum context length", re.I)

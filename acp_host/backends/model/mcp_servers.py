@@ -19,15 +19,15 @@ from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai import Tool
 from pydantic_ai.exceptions import ToolFailed
 
-from acp_host.backends import keeper
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
-from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json, dumps_text
 from acp_host.conversation.events import member, objects, typed
 from acp_host.host.api.turn import Session, Turn
 from acp_host.locations import is_loopback
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit, without_controls
+from acp_host.toolkit import keeper
+from acp_host.toolkit.redaction import Redactor
 
 _START_SECONDS: Final = 60
 # What a server needs to work on this machine and network. Keys are not among it.

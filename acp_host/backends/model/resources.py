@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Final
 
 from acp_host.backends.model.providers import OLLAMA_WINDOW, Endpoint
-from acp_host.backends.redaction import Redactor
 from acp_host.host.api.turn import Session
+from acp_host.toolkit.redaction import Redactor
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model

@@ -9,13 +9,13 @@ from pydantic_ai.tools import ToolDefinition
 
 from acp_host.backends.model.content import identifier, to_block
 from acp_host.backends.model.workspace.tools import Plan, Workspace
-from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
 from acp_host.conversation.fold import REFUSALS, Entity
 from acp_host.host.api.output import ToolCall
 from acp_host.host.api.turn import Turn
 from acp_host.protocol.to_v1 import omit
 from acp_host.store.journal import new_id
+from acp_host.toolkit.redaction import Redactor
 
 REJECTED: Final = "The user or the host's policy did not allow this call, so it was not run."
 _ALLOWED_NOTE: Final = "model/allowed/"

@@ -9,10 +9,10 @@ from pathlib import Path, PurePath
 from typing import Final
 from urllib.request import url2pathname
 
-from acp_host.backends import files
 from acp_host.codec import Json
 from acp_host.host.api.turn import Turn
 from acp_host.protocol.errors import NOT_FOUND, RpcError
+from acp_host.toolkit import files
 
 _INSTRUCTIONS: Final = "AGENTS.md"
 _SKIPPED: Final = ("node_modules", "__pycache__", "venv")

@@ -13,7 +13,6 @@ from pydantic_ai.exceptions import ToolFailed
 
 from acp_host.backends.model.workspace import shell
 from acp_host.backends.model.workspace.project import Project
-from acp_host.backends.redaction import Redactor
 from acp_host.codec import Json
 from acp_host.conversation.screen import as_shown
 from acp_host.host.api.output import ToolCall
@@ -21,6 +20,7 @@ from acp_host.host.api.relay_session import MASK
 from acp_host.host.api.turn import Turn
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import exit_words
+from acp_host.toolkit.redaction import Redactor
 
 _LARGEST_RESULT: Final = 40_000  # characters
 _WHOLE_DIFF: Final = 256 * 1024  # a longer file's diff has only the part that changes

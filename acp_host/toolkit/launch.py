@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from acp_host.backends import keeper
+from acp_host.toolkit import keeper
 
 
 async def launch(
