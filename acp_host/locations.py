@@ -27,12 +27,6 @@ def state_directory() -> Path:
     return platformdirs.user_state_path("acp-host", appauthor=False)
 
 
-def login_file() -> Path:
-    import platformdirs
-
-    return platformdirs.user_config_path("acp-host", appauthor=False) / "login.json"
-
-
 def about_database(kind: str, database: str, name: str = "") -> Path:
     """Where this user keeps something that belongs with a database, but not in it."""
     from hashlib import sha256

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import pytest
 
+from acp_host import toolkit
 from tests.support.needs import ROOT
 from tests.support.wires import ProcessWire
 
@@ -15,12 +16,25 @@ EXAMPLES = ROOT / "examples"
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/embedding.md", "docs/store.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/embedding.md", "docs/store.md", "docs/toolkit.md"])
 def test_each_listing_is_an_example_file(page):
     listings = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     sources = [path.read_text() for path in EXAMPLES.glob("*.py")]
     assert listings
     assert [code for code in listings if not any(s.endswith(code) for s in sources)] == []
+
+
+def test_the_manual_has_every_public_name():
+    quoted = re.findall(r"`(?:await )?(\w+)", (ROOT / "docs/toolkit.md").read_text())
+    assert set(toolkit.__all__) - set(quoted) == set()
+
+
+def test_the_toolkit_guards_files_and_secrets(spawn, sqlite_db, tmp_path):
+    (tmp_path / "notes").write_text("The key is sk-12345678.")
+    client = spawn(sqlite_db, 1, backend="examples.reader:reply", env={"MY_KEY": "sk-12345678"})
+    session = client.new_session()
+    assert client.prompt(session, "notes") == "The key is [hidden]."
+    assert "outside" in str(client.start_prompt(session, "../notes").outcome())
 
 
 def test_every_link_between_pages_leads_somewhere():

@@ -5,8 +5,7 @@ from typing import Final
 
 import anyio
 
-from acp_host.host.api.backend import Backend
-from acp_host.host.api.turn import Turn
+from acp_host.toolkit import Backend, Turn
 
 _INTRODUCTION: Final = (
     "I am acp-host's echo backend. I have no model: I repeat what you say. "

@@ -10,12 +10,7 @@ import agents
 from agents import Agent, RunConfig, RunContextWrapper, Runner, StreamEvent
 from pydantic_core import to_jsonable_python
 
-from acp_host.codec import Json
-from acp_host.conversation.chat import NO_RESULT
-from acp_host.conversation.fold import Entity
-from acp_host.host.api.backend import Backend
-from acp_host.host.api.output import ToolCall
-from acp_host.host.api.turn import Turn
+from acp_host.toolkit import NO_RESULT, Backend, Entity, Json, ToolCall, Turn
 
 _ITEMS: Final = "openai-agents"
 _SEEN: Final = "openai-agents/seen"  # the last turn that the agent was given

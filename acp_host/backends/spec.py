@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import Final
 
 from acp_host.backends.errors import SpecError
-from acp_host.host.api.backend import Backend
-from acp_host.host.api.turn import Reply
+from acp_host.toolkit import Backend, Reply
 
 ENTRY_POINTS: Final = "acp_host.backends"
 # By the package of the object's class, so that no framework is imported to find out.

@@ -6,9 +6,8 @@ import click
 @click.command()
 def login() -> None:
     """Choose a model for `--backend model`, and keep its key in a private file."""
-    from acp_host.backends.model.login import Saved
+    from acp_host.backends.model.login import Saved, login_file
     from acp_host.backends.model.providers import PROVIDERS, Endpoint
-    from acp_host.locations import login_file
     from acp_host.protocol.errors import RpcError
 
     def one_name(text: str) -> str:

@@ -199,6 +199,11 @@ class Entity:
         return str(self.fields.get("status", default["status"])) if default else None
 
     @property
+    def permission(self) -> str | None:
+        """How the last question about a tool call was answered, as in `acp_tool_calls`."""
+        return self.audit.get("permission")
+
+    @property
     def subagent(self) -> str | None:
         """Claude's adapter names only the call that began it, unless a client asks for more."""
         meta = member(self.fields, "_meta", "claudeCode")
@@ -216,7 +221,7 @@ class Entity:
             return
         if isinstance(entry, Run):
             self._tail.append("".join(entry.after(self.last_seq).texts))
-        elif self.audit.get("permission") in REFUSALS and entry.seq >= self.audit["seq"]:
+        elif self.permission in REFUSALS and entry.seq >= self.audit["seq"]:
             self.absorb(as_refused(unwrap(entry.update)[1]))
         else:
             self.absorb(unwrap(entry.update)[1])

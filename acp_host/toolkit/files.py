@@ -13,8 +13,8 @@ from acp_host.store.sqlite import is_database_file
 MAX_FILE_BYTES: Final = 32 * 1024 * 1024
 
 
-def serve(method: str, params: Json, roots: Sequence[str]) -> Json:
-    path = inside(params.get("path"), roots, ", and no attached client serves files")
+def serve_file(method: str, params: Json, roots: Sequence[str]) -> Json:
+    path = path_inside(params.get("path"), roots, ", and no attached client serves files")
     try:
         if path.exists() and not path.is_file():
             raise RpcError(INVALID_PARAMS, f"{path} is not a regular file")
@@ -27,7 +27,7 @@ def serve(method: str, params: Json, roots: Sequence[str]) -> Json:
         raise RpcError(INTERNAL_ERROR, f"Cannot use {path}: {error.strerror}") from None
 
 
-def inside(given: object, roots: Sequence[str], remark: str = "") -> Path:
+def path_inside(given: object, roots: Sequence[str], remark: str = "") -> Path:
     """The real path, if a session with these directories may use it."""
     if not isinstance(given, str) or not os.path.isabs(given) or "\0" in given:
         raise RpcError(INVALID_PARAMS, "The path must be absolute")

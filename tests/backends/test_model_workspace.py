@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from acp_host.backends.model import ModelBackend
+from acp_host.backends.model.login import login_file
 from acp_host.backends.model.mcp_servers import _as_object
 from acp_host.host.api.mcp_config import McpConfigError, read_servers
-from acp_host.locations import login_file
 from tests.support.client import PERMISSION
 from tests.support.databases import sql
 from tests.support.model_provider import Reply

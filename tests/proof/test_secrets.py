@@ -9,7 +9,7 @@ import pytest
 
 from acp_host.protocol.errors import RpcError
 from acp_host.store.opening import open_database
-from acp_host.toolkit import files
+from acp_host.toolkit import MAX_FILE_BYTES, serve_file
 from tests.backends.agents import Puppet
 from tests.support.databases import sql, tables
 from tests.support.model_provider import Reply
@@ -85,13 +85,13 @@ def test_an_agent_is_refused_the_hosts_own_database_by_any_name(sqlite_db, tmp_p
             params = {"path": str(tmp_path / name), "content": ""}
             for method in ("fs/read_text_file", "fs/write_text_file"):
                 with pytest.raises(RpcError, match="the host's own database"):
-                    files.serve(method, params, [str(tmp_path)])
+                    serve_file(method, params, [str(tmp_path)])
         beside = {"path": f"{sqlite_db}-notes.txt", "content": "mine"}
-        assert files.serve("fs/write_text_file", beside, [str(tmp_path)]) == {}
+        assert serve_file("fs/write_text_file", beside, [str(tmp_path)]) == {}
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "big").open("wb") as file:
-        file.truncate(files.MAX_FILE_BYTES + 1)
+        file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(RpcError, match="33554432-byte limit"):
-        files.serve("fs/read_text_file", {"path": str(tmp_path / "big")}, [str(tmp_path)])
+        serve_file("fs/read_text_file", {"path": str(tmp_path / "big")}, [str(tmp_path)])

@@ -14,11 +14,11 @@ from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import member
 from acp_host.conversation.fold import is_id
-from acp_host.host.api.peer import Peer
 from acp_host.protocol import errors, from_v1, to_v1
 from acp_host.protocol.capabilities import Agent, Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks
+from acp_host.toolkit import Peer
 
 LOGIN: Final = ("authenticate", "auth/login")  # in v1 and in v2
 LOGOUT: Final = ("logout", "auth/logout")

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Final, Protocol
 
 from acp_host.codec import Json, loads_as_javascript
-from acp_host.host.api.output import EndedError
 from acp_host.host.api.peer import serving
 from acp_host.protocol import jsonrpc
 from acp_host.protocol.errors import CANCELLED, INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from acp_host.protocol.jsonrpc import Malformed, Notification, Request, RequestId, Response
 from acp_host.protocol.to_v1 import without_controls
-from acp_host.store.errors import StoreError
 from acp_host.tasks import Tasks, logger
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import EndedError, Redactor, StoreError
 
 _EXCERPT_LENGTH: Final = 200
 _REPORTED_JUNK: Final = 20  # lines

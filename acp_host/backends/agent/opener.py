@@ -18,12 +18,12 @@ from acp_host.conversation.config import accepts, commands_update
 from acp_host.conversation.events import member
 from acp_host.conversation.fold import checked_id
 from acp_host.conversation.titles import title_of
-from acp_host.host.api.peer import Peer
 from acp_host.host.api.relay_session import RelaySession
 from acp_host.protocol import errors, from_v1
 from acp_host.protocol.agent_list import active_at, agents_title, every_page
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
+from acp_host.toolkit import Peer
 
 _CLOSE_TIMEOUT: Final = 4.0
 _LIST_TIMEOUT: Final = 5.0

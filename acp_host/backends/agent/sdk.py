@@ -10,9 +10,8 @@ from typing import Any, Final
 from acp_host.backends.agent.backend import START_TIMEOUT, AgentBackend
 from acp_host.backends.agent.link import Channel
 from acp_host.codec import Json, dumps, loads
-from acp_host.host.api.peer import Peer
 from acp_host.tasks import Signal
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import Peer, Redactor
 
 _BUFFER_SIZE: Final = 64 * 1024
 _CLOSE_DEADLINE: Final = 2.0

@@ -13,15 +13,13 @@ from acp_host.backends.agent.steering import Steering
 from acp_host.backends.agent.work import Work
 from acp_host.codec import Json
 from acp_host.conversation.events import UNREPORTED_END, text_block
-from acp_host.host.api.output import EndedError
 from acp_host.host.api.relay_session import RelaySession
-from acp_host.host.api.turn import Turn
 from acp_host.protocol import errors
 from acp_host.protocol.agent_list import agents_title
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
-from acp_host.store.errors import StoreError
 from acp_host.tasks import Tasks, first_of, logger
+from acp_host.toolkit import EndedError, StoreError, Turn
 
 _TURN_START_TIMEOUT: Final = 1.0
 _OF_THE_STATE: Final = ("sessionUpdate", "state", "stopReason", "background", "error")

@@ -7,12 +7,10 @@ from typing import Final
 from acp_host.backends.agent.relay import Relay
 from acp_host.backends.agent.work import Work
 from acp_host.conversation.events import member, text_of
-from acp_host.host.api.output import EndedError
-from acp_host.host.api.turn import Steer, Turn
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Response
 from acp_host.protocol.requests import STEER
-from acp_host.store.errors import StoreError
+from acp_host.toolkit import EndedError, Steer, StoreError, Turn
 
 _LAST_ANSWER_TIMEOUT: Final = 5.0
 _ONLY_IF_RUNNING: Final = {"steering": {"idleBehavior": "promptRequired"}}

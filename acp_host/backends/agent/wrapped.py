@@ -14,11 +14,10 @@ from acp_host.backends.agent.instance import Instance, read_handshake
 from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.process import Process, locate
 from acp_host.codec import Json, dumps, loads
-from acp_host.host.api.peer import Peer
 from acp_host.locations import cache_directory, write_privately
 from acp_host.protocol.capabilities import Capabilities, Client
 from acp_host.protocol.errors import RpcError
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import Peer, Redactor
 
 # Set by a terminal login, so that `acp-host stdio -- AGENT` gives way to the agent itself.
 LOGIN_VARIABLE: Final = "ACP_HOST_AGENT_LOGIN"

@@ -14,10 +14,7 @@ from pydantic_core import to_json
 from acp_host.backends.langgraph import interrupts, values
 from acp_host.backends.langgraph.saver import LogSaver
 from acp_host.backends.langgraph.stream import Stream
-from acp_host.conversation.chat import NO_RESULT
-from acp_host.host.api import endings
-from acp_host.host.api.backend import Backend
-from acp_host.host.api.turn import Turn
+from acp_host.toolkit import NO_RESULT, Backend, Turn
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -63,7 +60,7 @@ class LangGraphBackend(Backend):
         """Only from an interrupt: anywhere else, a node that has already acted would run again."""
         waiting = await turn.recall(_WAITING)
         if not waiting or waiting["turn"] != turn.number:
-            raise endings.CRASHED
+            return await super().resume(turn)
         graph = self._graph.copy({"checkpointer": await LogSaver.load(turn)})
         return await self._run(graph, turn, None, values.decode(waiting["answers"]))
 

@@ -6,9 +6,7 @@ from langgraph.types import Interrupt
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from acp_host.codec import Json
-from acp_host.conversation.fold import Entity
-from acp_host.host.api.turn import Turn
+from acp_host.toolkit import Entity, Json, Turn
 
 _TITLES: Final = ("question", "message", "title", "description")
 

@@ -16,8 +16,7 @@ from langgraph.checkpoint import base
 from langgraph.checkpoint.base import CheckpointTuple
 
 from acp_host.backends.langgraph import values
-from acp_host.codec import Json, dumps
-from acp_host.host.api.turn import Turn
+from acp_host.toolkit import Json, Turn, dumps_text
 
 _NOTES: Final = "langgraph"
 Place = tuple[str, str]  # a thread, and a namespace in it
@@ -42,7 +41,7 @@ class LogSaver(base.BaseCheckpointSaver[int]):
         self._turn = turn
         self._unsaved: deque[Json] = deque()
         self._values: builtins.list[Any] = []
-        self._numbers: dict[bytes, int] = {}
+        self._numbers: dict[str, int] = {}
         self._checkpoints: defaultdict[Place, dict[str, Json]] = defaultdict(dict)
         self._writes: defaultdict[Place, dict[str, dict[tuple[str, int], Json]]] = defaultdict(dict)
 
@@ -216,11 +215,11 @@ class LogSaver(base.BaseCheckpointSaver[int]):
 
     def _add(self, encoded: Any) -> int:
         self._values.append(encoded)
-        return self._numbers.setdefault(dumps(encoded), len(self._values) - 1)
+        return self._numbers.setdefault(dumps_text(encoded), len(self._values) - 1)
 
     def _refer(self, value: Any) -> Reference:
         def number(encoded: Any) -> int:
-            found = self._numbers.get(dumps(encoded))
+            found = self._numbers.get(dumps_text(encoded))
             return self._add(encoded) if found is None else found
 
         if not isinstance(encoded := values.encode(value), builtins.list):

@@ -13,8 +13,7 @@ from langchain_core.messages import (
 )
 from langchain_core.messages.ai import add_ai_message_chunks
 
-from acp_host.host.api.output import ToolCall
-from acp_host.host.api.turn import Turn
+from acp_host.toolkit import ToolCall, Turn
 
 _CHUNKS: Final = {"text": "agent_message_chunk", "reasoning": "agent_thought_chunk"}
 

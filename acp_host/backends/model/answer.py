@@ -18,12 +18,7 @@ from acp_host.backends.model.observer import NearlyFullError, Observer, SteeredE
 from acp_host.backends.model.resources import Choice, Resources
 from acp_host.backends.model.tool_calls import ToolCalls
 from acp_host.backends.model.workspace.tools import Workspace
-from acp_host.conversation.events import text_block
-from acp_host.conversation.fold import Entity
-from acp_host.host.api.output import EndedError, ToolCall
-from acp_host.host.api.turn import Turn
-from acp_host.store.errors import StoreError
-from acp_host.store.journal import new_id
+from acp_host.toolkit import EndedError, Entity, StoreError, ToolCall, Turn, new_id, text_block
 
 if TYPE_CHECKING:
     from acp_host.backends.model.mcp_servers import McpServer

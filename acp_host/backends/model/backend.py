@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any, Final
 from acp_host.backends.errors import SpecError
 from acp_host.backends.model.providers import PROVIDERS, parse_models
 from acp_host.backends.model.resources import LOADER, Choice, Resources, off_loop
-from acp_host.codec import Json
-from acp_host.host.api.backend import Backend
-from acp_host.host.api.turn import Session, Turn
-from acp_host.protocol.capabilities import Capabilities
+from acp_host.toolkit import Backend, Capabilities, Json, Session, Turn
 
 if TYPE_CHECKING:
     from pydantic_ai.agent import AbstractAgent

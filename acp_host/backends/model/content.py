@@ -9,8 +9,7 @@ from typing import Any, Final
 
 from pydantic_ai.messages import BinaryContent
 
-from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import objects, text_block
+from acp_host.toolkit import Json, dumps_text, objects, text_block
 
 Item = str | BinaryContent
 

@@ -29,10 +29,17 @@ from pydantic_ai.usage import RequestUsage
 from pydantic_core import to_jsonable_python
 
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
-from acp_host.codec import Json, dumps_text
-from acp_host.conversation.chat import NO_RESULT
-from acp_host.conversation.events import REDACTED, objects, typed
-from acp_host.conversation.fold import Entity, from_summary, terminal_output
+from acp_host.toolkit import (
+    NO_RESULT,
+    REDACTED,
+    Entity,
+    Json,
+    dumps_text,
+    from_summary,
+    objects,
+    terminal_text,
+    typed,
+)
 
 RESPONSE_NOTE: Final = "model/response/"
 LINKED_NOTE: Final = "model/linked/"  # the files that a prompt linked to, as they were then
@@ -199,7 +206,7 @@ class _Builder:
         for item in objects(call.update.get("content")):
             terminal = self._entities.get(("terminal", str(item.get("terminalId"))))
             if terminal:
-                items.append(terminal_output(terminal.update).decode(errors="replace"))
+                items.append(terminal_text(terminal.update))
             else:
                 items += self._content(call, [item.get("content", item)])
         raw = call.update.get("rawOutput")

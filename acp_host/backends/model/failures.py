@@ -1,5 +1,6 @@
 """From whatever went wrong to an error that says what to do, with no credential in it."""
 
+import logging
 import re
 import traceback
 from typing import Final
@@ -7,9 +8,7 @@ from typing import Final
 from pydantic_ai import exceptions as ai
 
 from acp_host.backends.model.providers import Endpoint
-from acp_host.protocol.errors import INTERNAL_ERROR, OVERLOADED, QUOTA_EXHAUSTED, RpcError
-from acp_host.tasks import logger
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import INTERNAL_ERROR, OVERLOADED, QUOTA_EXHAUSTED, Redactor, RpcError
 
 _DETAIL_LENGTH: Final = 500
 _OVERFLOW: Final = re.compile(r"exceed.*context|context.*exceed|maximum context length", re.I)
@@ -60,7 +59,7 @@ def explain(
         advice = _TOO_MUCH
     elif advice is None:
         trace = secrets.clean("".join(traceback.format_exception(error)))
-        logger.error("The agent failed\n%s", trace)
+        logging.getLogger(__name__).error("The agent failed\n%s", trace)
         return RpcError(INTERNAL_ERROR, secrets.clean(RpcError.describing(error).message))
     seconds = getattr(error, "retry_after", None)
     message = advice.format(

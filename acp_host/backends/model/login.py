@@ -4,23 +4,33 @@ import sys
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Final
 
+import platformdirs
 from pydantic import BaseModel, ValidationError
 
 from acp_host.backends.errors import SpecError
 from acp_host.backends.model.backend import ModelBackend, check_installed
 from acp_host.backends.model.resources import Resources
-from acp_host.codec import Json
-from acp_host.conversation.config import config_update, with_values
-from acp_host.host.api.peer import Peer
-from acp_host.host.api.turn import Session
-from acp_host.locations import login_file, write_privately
-from acp_host.protocol.capabilities import Capabilities
-from acp_host.protocol.errors import AUTH_REQUIRED, RpcError
+from acp_host.toolkit import (
+    AUTH_REQUIRED,
+    Capabilities,
+    Json,
+    Peer,
+    RpcError,
+    Session,
+    config_update,
+    with_values,
+    write_privately,
+)
 
 _MISSING: Final = "No model is set up. Log in from your editor, or run `acp-host login`"
 _LABEL: Final = "Choose a model and enter its key"
+
+
+def login_file() -> Path:
+    return platformdirs.user_config_path("acp-host", appauthor=False) / "login.json"
 
 
 class Saved(BaseModel):

@@ -20,14 +20,21 @@ from pydantic_ai import Tool
 from pydantic_ai.exceptions import ToolFailed
 
 from acp_host.backends.model.content import Item, identifier, simplest, to_model
-from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import member, objects, typed
-from acp_host.host.api.turn import Session, Turn
-from acp_host.locations import is_loopback
-from acp_host.protocol.errors import RpcError
-from acp_host.protocol.to_v1 import omit, without_controls
-from acp_host.toolkit import keeper
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import (
+    Json,
+    Redactor,
+    RpcError,
+    Session,
+    Turn,
+    dumps_text,
+    is_loopback,
+    member,
+    objects,
+    omit,
+    supervised,
+    typed,
+    without_controls,
+)
 
 _START_SECONDS: Final = 60
 # What a server needs to work on this machine and network. Keys are not among it.
@@ -136,14 +143,14 @@ class McpServer:
         argv = [self._config["command"], *(self._config.get("args") or ())]
         stderr: object = subprocess.DEVNULL
         if sys.platform != "win32":
-            # Its stderr doubles as the keeper's lifeline, which breaks however the host ends.
+            # Its stderr doubles as its lifeline, which breaks however the host ends.
             self._pipe, stderr = map(stack.enter_context, socket.socketpair())
             self._pipe.setblocking(False)
             self._stderr, loop = b"", asyncio.get_running_loop()
             loop.add_reader(self._pipe, self._read_stderr)
             stack.callback(loop.remove_reader, self._pipe)
             stack.callback(self._read_stderr)
-            argv = [sys.executable, "-IS", keeper.__file__, "2", argv[0], *argv]
+            argv = supervised(argv[0], argv, lifeline=2)
         process = StdioServerParameters(
             command=argv[0], args=argv[1:], env=inherited | self._settings, cwd=self._session.cwd
         )

@@ -16,12 +16,7 @@ from acp_host.backends.model import compaction, context
 from acp_host.backends.model.content import to_block
 from acp_host.backends.model.resources import Choice
 from acp_host.backends.model.tool_calls import REJECTED, ToolCalls
-from acp_host.codec import Json
-from acp_host.conversation.events import member, text_block
-from acp_host.conversation.usage import DERIVED_META
-from acp_host.host.api.turn import Turn
-from acp_host.store.journal import new_id
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import DERIVED_META, Json, Redactor, Turn, member, new_id, text_block
 
 ASSUMED_WINDOW: Final = 32_000
 _CHUNKS: Final = {"text": "agent_message_chunk", "thinking": "agent_thought_chunk"}

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal
 from urllib.parse import urlsplit
 
 from acp_host.backends.errors import SpecError
-from acp_host.locations import is_loopback
-from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
+from acp_host.toolkit import INTERNAL_ERROR, RpcError, is_loopback
 
 if TYPE_CHECKING:
     from httpx2 import AsyncClient

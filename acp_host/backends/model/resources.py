@@ -9,8 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Final
 
 from acp_host.backends.model.providers import OLLAMA_WINDOW, Endpoint
-from acp_host.host.api.turn import Session
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import Redactor, Session
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model

@@ -13,10 +13,7 @@ from pydantic_ai.messages import (
 )
 
 from acp_host.backends.model import context
-from acp_host.codec import Json, dumps_text
-from acp_host.conversation.events import REDACTED
-from acp_host.conversation.fold import Entity
-from acp_host.host.api.relay_session import MASK
+from acp_host.toolkit import MASK, REDACTED, Entity, Json, dumps_text
 
 _GO_ON: Final = (
     "(Your last message was cut off when the host restarted. The user has seen it. "

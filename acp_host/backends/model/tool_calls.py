@@ -9,13 +9,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from acp_host.backends.model.content import identifier, to_block
 from acp_host.backends.model.workspace.tools import Plan, Workspace
-from acp_host.codec import Json
-from acp_host.conversation.fold import REFUSALS, Entity
-from acp_host.host.api.output import ToolCall
-from acp_host.host.api.turn import Turn
-from acp_host.protocol.to_v1 import omit
-from acp_host.store.journal import new_id
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import Entity, Json, Redactor, ToolCall, Turn, new_id, omit
 
 REJECTED: Final = "The user or the host's policy did not allow this call, so it was not run."
 _ALLOWED_NOTE: Final = "model/allowed/"
@@ -62,9 +56,9 @@ class ToolCalls:
     def inherit(self, provider_id: str, call: Entity) -> None:
         """Take up a call that another host announced, with any answer that it got."""
         self._calls[provider_id] = ToolCall(self._turn, call.id), call.update["title"]
-        if (outcome := call.audit.get("permission")) in ("allow_once", "allow_always"):
+        if call.permission in ("allow_once", "allow_always"):
             self._approved.add(call.id)
-        elif outcome in REFUSALS:
+        elif call.permission in ("reject_once", "reject_always"):
             self._refused.add(call.id)
 
     async def plan(self, part: BaseToolCallPart[Any], workspace: Workspace) -> None:

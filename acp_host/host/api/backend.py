@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from acp_host.codec import Json
+from acp_host.host.api import endings
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.turn import Reply, Session, Turn
 from acp_host.host.api.validation import awaitable
@@ -42,7 +43,7 @@ class Backend:
 
         `turn.session.history()` has what it did. Calls that were running have been ended.
         """
-        raise NotImplementedError
+        raise endings.CRASHED
 
     def lifespan(self) -> AbstractAsyncContextManager[object]:
         """Entered when the host starts, and left when it stops."""

@@ -9,10 +9,15 @@ from pathlib import Path, PurePath
 from typing import Final
 from urllib.request import url2pathname
 
-from acp_host.codec import Json
-from acp_host.host.api.turn import Turn
-from acp_host.protocol.errors import NOT_FOUND, RpcError
-from acp_host.toolkit import files
+from acp_host.toolkit import (
+    MAX_FILE_BYTES,
+    NOT_FOUND,
+    Json,
+    RpcError,
+    Turn,
+    path_inside,
+    serve_file,
+)
 
 _INSTRUCTIONS: Final = "AGENTS.md"
 _SKIPPED: Final = ("node_modules", "__pycache__", "venv")
@@ -30,7 +35,7 @@ class Project:
     def path(self, given: str) -> str:
         """Absolute, and spelled as the editor spells it. Raises RpcError if it is out of bounds."""
         whole = os.path.normpath(os.path.join(self._turn.cwd, os.path.expanduser(given)))
-        files.inside(whole, self._roots)
+        path_inside(whole, self._roots)
         return whole
 
     async def read(self, path: str) -> str | None:
@@ -50,7 +55,7 @@ class Project:
         if self._turn.offers(method):
             result: Json = await self._turn.request(method, params)
             return result
-        return await asyncio.to_thread(files.serve, method, params, self._roots)
+        return await asyncio.to_thread(serve_file, method, params, self._roots)
 
     def search(self, folder: str, text: str, names: str) -> str:
         """On disk, so use a thread."""
@@ -71,13 +76,13 @@ class Project:
                 yield shown
                 continue
             with suppress(RpcError, OSError):  # it is not text, or a link leads out
-                files.inside(path, self._roots)
+                path_inside(path, self._roots)
                 if os.path.getsize(path) > (
-                    files.MAX_FILE_BYTES if path == folder else _MAX_SEARCHED_BYTES
+                    MAX_FILE_BYTES if path == folder else _MAX_SEARCHED_BYTES
                 ):
                     yield f"({shown} is large, and was not searched.)"
                     continue
-                content = files.serve("fs/read_text_file", {"path": path}, self._roots)["content"]
+                content = serve_file("fs/read_text_file", {"path": path}, self._roots)["content"]
                 for n, line in enumerate(
                     content.split("\n") if text in content.casefold() else (), 1
                 ):
@@ -94,7 +99,7 @@ class Project:
             path, roots = os.path.join(folder, _INSTRUCTIONS), [str(top), *self._roots]
             try:
                 read = await asyncio.to_thread(
-                    files.serve, "fs/read_text_file", {"path": path}, roots
+                    serve_file, "fs/read_text_file", {"path": path}, roots
                 )
                 found[path] = read["content"].removeprefix("\ufeff").replace("\r\n", "\n")
             except RpcError as error:

@@ -11,13 +11,7 @@ from typing import Final, NamedTuple
 
 import anyio
 
-from acp_host.codec import Json
-from acp_host.conversation.fold import encode_output
-from acp_host.host.api.turn import Turn
-from acp_host.protocol.errors import RpcError
-from acp_host.store.journal import new_id
-from acp_host.toolkit.launch import launch
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import Json, Redactor, RpcError, Turn, encode_output, launch, new_id
 
 _KEPT: Final = 1024 * 1024  # characters of output: that many are shown, and the last for the model
 _READ_SIZE: Final = 64 * 1024

@@ -13,14 +13,7 @@ from pydantic_ai.exceptions import ToolFailed
 
 from acp_host.backends.model.workspace import shell
 from acp_host.backends.model.workspace.project import Project
-from acp_host.codec import Json
-from acp_host.conversation.screen import as_shown
-from acp_host.host.api.output import ToolCall
-from acp_host.host.api.relay_session import MASK
-from acp_host.host.api.turn import Turn
-from acp_host.protocol.errors import RpcError
-from acp_host.protocol.to_v1 import exit_words
-from acp_host.toolkit.redaction import Redactor
+from acp_host.toolkit import MASK, Json, Redactor, RpcError, ToolCall, Turn, as_shown, exit_words
 
 _LARGEST_RESULT: Final = 40_000  # characters
 _WHOLE_DIFF: Final = 256 * 1024  # a longer file's diff has only the part that changes

@@ -4,9 +4,15 @@ import asyncio
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Final
 
-from acp_host.toolkit import keeper
+_KEEPER: Final = str(Path(__file__).with_name("keeper.py"))
+
+
+def supervised(executable: str, argv: Sequence[str], lifeline: int) -> list[str]:
+    """A command line that runs the program until the other end of that descriptor is closed."""
+    return [sys.executable, "-IS", _KEEPER, str(lifeline), executable, *argv]
 
 
 async def launch(
@@ -19,7 +25,7 @@ async def launch(
     if sys.platform == "win32":
         words = [executable, *argv[1:]]
     else:
-        words = [sys.executable, "-IS", keeper.__file__, str(far_end), executable, *argv]
+        words = supervised(executable, argv, far_end)
         # In a session of its own, so that killing the host's process group spares the keeper.
         options |= {"pass_fds": [far_end], "start_new_session": True}
     try:
