@@ -16,7 +16,9 @@ EXAMPLES = ROOT / "examples"
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/embedding.md", "docs/store.md", "docs/toolkit.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/embedding.md", "docs/store.md", "docs/toolkit.md"]
+)
 def test_each_listing_is_an_example_file(page):
     listings = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     sources = [path.read_text() for path in EXAMPLES.glob("*.py")]

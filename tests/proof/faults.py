@@ -6,6 +6,8 @@ Two hosts of random kinds share a database and its sessions, and each that is ki
 After one to four kills every session must take a new prompt, and is then checked by a new host
 against all that any client was sent. A database takes 25 kills, and must then pass `verify`.
 The seed fixes the kinds, the prompts and the delays, but not how the processes interleave.
+
+With `--during`, the kills are aimed at one kind of work instead.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import contextlib
 import itertools
 import math
 import multiprocessing
+import os
 import random
 import sys
 import tempfile
@@ -23,6 +26,8 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from acp_host.store.packing import LANES
+from tests.proof import faults_aimed
 from tests.proof import faults_audit as audit
 from tests.proof.faults_hosts import KINDS, Victim, private_home
 from tests.support.databases import Cluster, sql
@@ -48,6 +53,8 @@ FAULTS = (
     "acknowledged prompts lost",
     "prompts inserted twice",
     "rewinds lost or half done",
+    "redactions half done",
+    "migrations that lost something",
     "tools run twice",
     "tools run unrecorded",
     "sessions jammed",
@@ -77,10 +84,12 @@ class Tally:
 class Trial:
     """One database, and the hosts on it."""
 
-    def __init__(self, db, folder, seed, hasty):
-        self.db, self.folder, self.tally = db, folder, Tally()
+    def __init__(self, server, folder, seed, hasty):
+        """`server` is the URL of PostgreSQL, if that is to be used."""
+        self.server, self.folder, self.tally = server, folder, Tally()
+        self.db = self.new_database()
         self.random = random.Random(seed)
-        self.token = make_token(db, "ada", "admin")
+        self.token = make_token(self.db, "ada", "admin")
         self.kinds = itertools.cycle(["hasty"] if hasty else self.random.sample(KINDS, len(KINDS)))
         self.hosts = []
 
@@ -88,15 +97,25 @@ class Trial:
     def clients(self):
         return [client for host in self.hosts for client in host.clients]
 
+    def new_database(self):
+        name = f"trial_{os.urandom(6).hex()}"
+        if not self.server:
+            return f"{self.folder}/{name}.db"
+        sql(self.server, f"CREATE DATABASE {name}")
+        return self.server.replace("/postgres?", f"/{name}?")
+
     def start_host(self, kind=None, version=None):
         version = version or self.random.choice((1, 2))
         return Victim(kind or next(self.kinds), self.db, self.folder, self.token, version)
 
-    def run(self, kills):
+    def run(self, kills, during):
         try:
             self.hosts += [self.start_host(), self.start_host()]
-            while left := kills - self.tally.counts["kills"]:
-                Bout(self).run(min(left, self.random.randint(1, 4)))
+            while (left := kills - self.tally.counts["kills"]) > 0:
+                if during:
+                    self.tally.counts["kills"] += AIMS[during](self)
+                else:
+                    Bout(self).run(min(left, self.random.randint(1, 4)))
         except Exception:
             self.tally.fault("other failures", traceback.format_exc())
         for host in self.hosts:
@@ -142,6 +161,22 @@ class Bout:
             self.replace(victim)
         self.settle()
         self.audit()
+
+    def seal(self):
+        """A third host streams a chunk a commit in every lane, and dies as it packs one of them."""
+        for _ in range(LANES):
+            self.add_session()
+        victim = self.trial.start_host("sealing")
+        (client,) = self.bereaved = victim.clients
+        for session in self.sessions:
+            client.start_load(session).result()
+        for number, session in enumerate(self.sessions):
+            drip = ("repeat", 10**9, ("say", f"{number} "), ("flush",))
+            self.calls.append(client.start_prompt(session, drip))
+        victim.wait()
+        self.settle()
+        self.audit()
+        return 1
 
     def add_session(self):
         first, *others = self.random.sample(self.trial.clients, len(self.trial.clients))
@@ -227,17 +262,21 @@ class Bout:
         audit.check_tools(self.effects, records, self.tally)
 
 
-def run_trial(server, number, kills, seed, hasty):
-    """In a worker's process. `server` is the URL of PostgreSQL, if that is to be used."""
+AIMS = {
+    "sealing": lambda trial: Bout(trial).seal(),
+    "redaction": faults_aimed.redaction,
+    "resuming": faults_aimed.resuming,
+    "migration": faults_aimed.migration,
+}
+
+
+def run_trial(server, number, kills, seed, hasty, during):
+    """In a worker's process."""
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
-        db = f"{folder}/sessions.db"
-        if server:
-            sql(server, f"CREATE DATABASE trial_{number}")
-            db = server.replace("/postgres?", f"/trial_{number}?")
-        return Trial(db, Path(folder), f"{seed}/{number}", hasty).run(kills)
+        return Trial(server, Path(folder), f"{seed}/{number}", hasty).run(kills, during)
 
 
-def run(kills, database, seed, workers, hasty):
+def run(kills, database, seed, workers, hasty, during):
     trials = max(math.ceil(kills / KILLS_PER_DATABASE), min(kills, workers))
     shares = [len(range(number, kills, trials)) for number in range(trials)]
     total = Counter()
@@ -246,7 +285,8 @@ def run(kills, database, seed, workers, hasty):
         stack.enter_context(private_home())
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
         stack.callback(pool.shutdown, cancel_futures=True)
-        jobs = [pool.submit(run_trial, server, *share, seed, hasty) for share in enumerate(shares)]
+        settings = seed, hasty, during
+        jobs = [pool.submit(run_trial, server, *share, *settings) for share in enumerate(shares)]
         for job in as_completed(jobs):
             total += job.result().counts
             print(*job.result().examples, f"{total['kills']} of {kills}", sep="\n", file=sys.stderr)
@@ -260,6 +300,7 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--workers", type=int, default=2, help="databases in use at once")
     parser.add_argument("--hasty", action="store_true", help="hosts that send before they commit")
+    parser.add_argument("--during", choices=AIMS, help="aim the kills at this")
     options = parser.parse_args()
     if min(options.kills, options.workers) < 1:
         parser.error("--kills and --workers must be at least 1")

@@ -1,7 +1,9 @@
 """`acp-host`, with a fault that a variable chooses.
 
 KILL_AT=N       SIGKILL at the Nth chance: just before and just after each commit
+SEALING=1       count only the commits that pack chunks from the tail
 KILL_AFTER=TEXT SIGKILL after a statement that has this text
+SPARE=N         but not after the first N of those
 NO_ROOM_AT=N    from the Nth chance on, no file can be written
 CLOCK=PATH      the wall clock is off by the seconds in this file
 """
@@ -33,14 +35,17 @@ def strike_at(chosen, fault):
     from acp_host.store.database import Database
 
     write, chances = Database.write, itertools.count(1)
+    only_sealing, count_tail = "SEALING" in os.environ, "SELECT count(*) FROM tail"
 
     @contextlib.contextmanager
     def unlucky_write(database):
         with write(database) as conn:
+            waiting = only_sealing and conn.exec_driver_sql(count_tail).scalar()
             yield conn
-            if next(chances) == chosen:
+            counts = not only_sealing or conn.exec_driver_sql(count_tail).scalar() < waiting
+            if counts and next(chances) == chosen:
                 fault()
-        if next(chances) == chosen:
+        if counts and next(chances) == chosen:
             fault()
 
     Database.write = unlucky_write
@@ -49,7 +54,12 @@ def strike_at(chosen, fault):
 def die_after(text):
     from sqlalchemy import Engine, event
 
-    event.listen(Engine, "after_cursor_execute", lambda _, __, sql, *___: text in sql and die())
+    spared = itertools.count(int(os.environ.get("SPARE", 0)), -1)
+
+    @event.listens_for(Engine, "after_cursor_execute")
+    def strike(_conn, _cursor, sql, *_):
+        if text in sql and not next(spared):
+            die()
 
 
 if __name__ == "__main__":
@@ -59,7 +69,7 @@ if __name__ == "__main__":
         strike_at(int(chance), die)
     if chance := os.environ.get("NO_ROOM_AT"):
         strike_at(int(chance), fill_disk)
-    if text := os.environ.get("KILL_AFTER"):
+    if (text := os.environ.get("KILL_AFTER")) is not None:
         die_after(text)
 
     from acp_host.cli import main

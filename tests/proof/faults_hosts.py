@@ -13,6 +13,7 @@ from pathlib import Path
 
 from websockets.exceptions import ConnectionClosed
 
+from tests.proof.test_faults_storage import FAULTY
 from tests.support import forking
 from tests.support.client import Client
 from tests.support.needs import ROOT
@@ -42,10 +43,11 @@ def private_home():
 class Witness(Client):
     """Keeps updates unparsed, so as to read as fast as a host can send. It allows everything."""
 
-    def __init__(self, wire, cwd, version):
-        self.lines = []
+    def __init__(self, wire, cwd, version=None, allows=True):
+        self.lines, self._allows = [], allows
         super().__init__(wire, cwd)
-        self.initialize(version, {"_meta": {"acp_host/seq": True}})
+        if version:
+            self.initialize(version, {"_meta": {"acp_host/seq": True}})
 
     def send(self, frame):
         with contextlib.suppress(OSError, ValueError, ConnectionClosed):  # its host was killed
@@ -55,7 +57,7 @@ class Witness(Client):
         self.lines.append(line)
         if b'"agent_message_chunk"' not in line:
             super()._record(line)
-        if b'"session/request_permission"' in line:
+        if self._allows and b'"session/request_permission"' in line:
             answer = [self.frames[-1], "allow_once"]
             threading.Timer(random.uniform(0, 0.03), self.choose, answer).start()
 
@@ -80,6 +82,10 @@ class Victim:
                 pass
             url = line.split()[-1].decode()
             self.clients = [Witness(WebSocketWire(url, token), folder, v) for v in (1, 2)]
+        elif kind == "sealing":
+            env = os.environ | {"SEALING": "1", "KILL_AT": str(random.randint(1, 4))}
+            wire = self._start([*FAULTY, *stdio_command(db)[3:]], folder, env)
+            self.clients = [Witness(wire, folder, version)]
         else:
             hasty = [sys.executable, "-m", "tests.support.stores", db]
             wire = self._start(hasty if kind == "hasty" else stdio_command(db), folder)
@@ -88,6 +94,9 @@ class Victim:
     def kill(self):
         """SIGKILL. Its clients then read all that was on its way."""
         os.kill(self._pid, signal.SIGKILL)
+        self.wait()
+
+    def wait(self):
         for client in self.clients:
             client.wait_ended()
             client.close()
@@ -96,10 +105,10 @@ class Victim:
         if self._process:
             self._process.wait(PATIENCE)
 
-    def _start(self, command, folder):
+    def _start(self, command, folder, env=None):
         near, far = socket.socketpair()
         with far, open(folder / "forks.log", "ab") as log:
-            self._process = forking.start(command, stdin=far, stdout=far, stderr=log)
+            self._process = forking.start(command, stdin=far, stdout=far, stderr=log, env=env)
         self._pid = self._process.pid
         return SocketWire(near)
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.proof.faults import FAULTS
+from tests.proof.faults import AIMS, FAULTS
 from tests.support.databases import postgres_program
 from tests.support.needs import ROOT
 
@@ -27,6 +27,12 @@ def test_kills_at_random_moments_cost_nothing(database):
     assert (status, counts["kills"], counts["databases verified"]) == (0, 6, 1)
     assert counts["updates delivered"] > 1000 and counts["tools run"] and counts["turns cut short"]
     assert counts["rewinds"]
+
+
+@pytest.mark.parametrize("during", AIMS)
+def test_aimed_kills_cost_nothing(during):
+    status, counts = run(1, "--workers", "1", "--during", during)
+    assert status == 0 and counts["kills"]
 
 
 def test_it_notices_a_host_that_sends_before_it_commits():

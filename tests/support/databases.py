@@ -77,7 +77,7 @@ class Cluster:
             self._as_owner["user"] = "postgres"
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8"]
         subprocess.run(
-            [self._programs / "initdb", "--no-sync", *options, "data"],
+            [self._programs / "initdb", "--no-sync", "--wal-segsize=1", *options, "data"],
             check=True,
             stdout=subprocess.DEVNULL,
             **self._as_owner,
@@ -89,14 +89,15 @@ class Cluster:
         self.stop(crash=True)
         shutil.rmtree(self.directory)
 
-    def start(self):
+    def start(self, *more, **env):
         settings = ["--listen_addresses=", f"--fsync={self._fsync}", "--max_connections=200"]
+        settings += more
         with (self.directory / "log").open("ab") as log:
             self._server = subprocess.Popen(
                 [self._programs / "postgres", "-D", "data", "-k", self.directory, *settings],
                 stdout=log,
                 stderr=log,
-                **self._as_owner,
+                **self._as_owner | {"env": self._as_owner["env"] | env},
             )
         eventually(self._is_ready, "PostgreSQL to start")
 
