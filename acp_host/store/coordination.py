@@ -9,7 +9,10 @@ from typing import Final
 from sqlalchemy import (
     BigInteger,
     Connection,
+    Text,
     bindparam,
+    cast,
+    func,
     delete,
     exists,
     insert,
@@ -38,6 +41,12 @@ _LEASES: Final = (
 _POSTED: Final = select(inbox).where(inbox.c.session.in_(_KEYS)).order_by(inbox.c.id)
 _ELSEWHERE: Final = select(presence).where(
     presence.c.session.in_(_KEYS), presence.c.host != bindparam("host")
+)
+_UNDISTURBED: Final = select(func.aggregate_strings(cast(sessions.c.key, Text), ",")).where(
+    IS_BUSY,
+    sessions.c.holder == bindparam("host"),
+    sessions.c.key.not_in(select(inbox.c.session)),
+    sessions.c.key.not_in(select(presence.c.session).where(presence.c.host != bindparam("host"))),
 )
 
 
@@ -218,6 +227,11 @@ def survey(
         named = [*each.others, each.holder] if each.busy and each.holder else each.others
         each.locked = set(filter(has_lock, named))
     return seen
+
+
+def undisturbed(conn: Connection, host_id: str) -> set[int]:
+    """The sessions that this host works in, and in which no other has a client or a command."""
+    return set(loads(f"[{conn.scalar(_UNDISTURBED, {'host': host_id}) or ''}]"))
 
 
 def awaited_from(conn: Connection, host_id: str) -> list[str]:

@@ -64,6 +64,12 @@ class HostedSession(SharedSession):
         mine = any(prompt["host"] == self._node.id for prompt in self.state.held.values())
         return not self.purged and (mine or self._mending)
 
+    @property
+    def runs_by_itself(self) -> bool:
+        """Whether only another process could give the owner something to look at."""
+        waits = self.state.asked or self.others or self.liveness.abandoned or self._is_prompted
+        return bool(self.runner and not waits and any(each.present for each in self.attachments))
+
     def clients_changed(self) -> None:
         super().clients_changed()
         if self.runner:

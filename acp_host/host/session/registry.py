@@ -21,7 +21,7 @@ from acp_host.tasks import logger
 
 _IDLE_TICK: Final = 2.0
 _SURVEY_SIZE: Final = 500
-_FEW_IDLE: Final = 50
+_FEW: Final = 50  # sessions, which it is cheaper to look at than to choose among
 
 
 class Registry(dict[str, HostedSession]):
@@ -92,17 +92,21 @@ class Registry(dict[str, HostedSession]):
                     report = logger.debug if isinstance(error, StoreError) else logger.exception
                     report("Could not follow the database: %s", error)
 
-    async def _worth_a_look(self) -> Collection[int] | None:
-        """Many idle sessions are looked at only when the feed names them. None means all."""
-        active = {each.key for each in self.values() if each.is_active}
-        position, self._position = self._position, None
-        if len(self) - len(active) <= _FEW_IDLE:
-            return None
-        self._position, changed = await self._node.store.changed_since(position)
-        return None if changed is None else changed | active
+    async def _worth_a_look(self) -> Collection[int]:
+        """Of many sessions, those in which time or another process may have changed something."""
+        node, everyone = self._node, {each.key for each in self.values()}
+        keys = {each.key for each in self.values() if each.is_active}
+        position, self._position, changed = self._position, None, None
+        if len(everyone) - len(keys) > _FEW:
+            self._position, changed = await node.store.changed_since(position)
+        keys |= everyone if changed is None else changed
+        if len(keys) > _FEW:
+            alone = await node.store.reading(lambda conn: coordination.undisturbed(conn, node.id))
+            keys -= {s.key for s in self.values() if s.key in alone and s.runs_by_itself}
+        return keys
 
-    async def _keep_up(self, keys: Collection[int] | None) -> None:
-        changed = [s for s in self.values() if s.key and (keys is None or s.key in keys)]
+    async def _keep_up(self, keys: Collection[int]) -> None:
+        changed = [s for s in self.values() if s.key and s.key in keys]
         for start in range(0, len(changed), _SURVEY_SIZE):
             await self._look(changed[start : start + _SURVEY_SIZE])
         for hosted in changed:
