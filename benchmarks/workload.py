@@ -20,11 +20,11 @@ def chunks(count):
 
 
 async def paced(paced, interval, within=0):
-    """That many chunks, each the time at which it was made. They begin `within` some seconds."""
+    """That many chunks, each the time at which it was due. They begin `within` some seconds."""
     start = time.monotonic() + random.uniform(0, within)
     for number in range(paced):
-        await asyncio.sleep(start + number * interval - time.monotonic())
-        yield f"@{time.monotonic_ns()}@"
+        await asyncio.sleep((due := start + number * interval) - time.monotonic())
+        yield f"@{int(due * 1e9)}@"  # not the present, which would hide a stalled event loop
 
 
 def text_update(text, kind="agent_message_chunk"):

@@ -1,8 +1,9 @@
 """The log's vocabulary: v2-shaped session updates, and the host's own facts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Final, NamedTuple
 
@@ -116,14 +117,14 @@ class Run:
     actor: str | None
     kind: str
     texts: list[str]
-    _encoded: list[bytes] = field(default_factory=list, repr=False, compare=False)
+    last_seq: int = field(init=False, repr=False)  # whoever adds a text adds to this too
+    _encoded: Sequence[bytes] = field(default=(), repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.last_seq = self.seq + len(self.texts) - 1
 
     @property
-    def last_seq(self) -> int:
-        return self.seq + len(self.texts) - 1
-
-    @property
-    def encoded(self) -> list[bytes]:
+    def encoded(self) -> Sequence[bytes]:
         """Each text as a JSON string. An update is `opening + encoded[i] + CLOSING`."""
         if len(self._encoded) != len(self.texts):
             self._encoded = dumps_each(self.texts)
@@ -131,10 +132,7 @@ class Run:
 
     @property
     def opening(self) -> bytes:
-        return b'{"sessionUpdate":"%b","messageId":%b,"content":{"type":"text","text":' % (
-            self.kind.encode(),
-            dumps(self.message_id),
-        )
+        return _opening(self.kind, self.message_id)
 
     def events(self) -> Iterator[Event]:
         opening, kind, message_id = self.opening, self.kind, self.message_id
@@ -149,6 +147,12 @@ class Run:
             return self
         texts = self.texts[seq + 1 - self.seq :]
         return Run(seq + 1, self.at, self.turn, self.message_id, self.actor, self.kind, texts)
+
+
+@lru_cache(4096)
+def _opening(kind: str, message_id: str) -> bytes:
+    start = b'{"sessionUpdate":"%b","messageId":%b,"content":{"type":"text","text":'
+    return start % (kind.encode(), dumps(message_id))
 
 
 CLOSING: Final = b"}}"

@@ -70,7 +70,7 @@ class V1Dialect(Dialect):
         self.own_steers.clear()
         self._meta_terminals: set[str] = set()  # that the client follows in `_meta`
         # The length and checksum of each message so far.
-        self._sent: FIFOCache[Key, tuple[int, int]] = FIFOCache(_REMEMBERED)
+        self._sent: FIFOCache[Key, list[int]] = FIFOCache(_REMEMBERED)
         self._announced: set[tuple[str, str]] = set()
         self._unfinished: dict[Key, Entity] = {}
         self._terminals: FIFOCache[str, Entity] = FIFOCache(_REMEMBERED)
@@ -84,7 +84,8 @@ class V1Dialect(Dialect):
     def live(self, entry: Entry, shared: SharedFrames) -> bytes:
         if isinstance(entry, Run):
             self._count(("", MESSAGE_CHUNKS[entry.kind], entry.message_id), "".join(entry.texts))
-        elif entry.kind == "state_update" and entry.message_id != self.own_prompt:
+            return self._run(entry, shared)
+        if entry.kind == "state_update" and entry.message_id != self.own_prompt:
             told = self._told(member(entry.update, "error", "message"), entry.seq)
             return super().live(entry, shared) + told
         elif entry.kind == Fact.REWOUND:
@@ -197,10 +198,13 @@ class V1Dialect(Dialect):
         return [chunk | {"content": block} for block in unsent]
 
     def _count(self, key: Key, outline: str) -> None:
-        length, checksum = self._sent.get(key, (0, 0))
+        try:
+            length, checksum = sent = self._sent[key]
+        except KeyError:
+            length, checksum = sent = self._sent[key] = [0, 0]
         if outline and not length and not key[0]:
             self._anchors.began(*key[1:])
-        self._sent[key] = length + len(outline), crc32(outline.encode(), checksum)
+        sent[:] = length + len(outline), crc32(outline.encode(), checksum)
 
     def _unsent(self, key: Key, blocks: list[Json]) -> list[Json]:
         """What a whole message adds to the chunks already sent."""
@@ -209,7 +213,7 @@ class V1Dialect(Dialect):
         if not length:
             self._count(key, outline)
             return blocks
-        self._sent[key] = len(outline), crc32(outline.encode())
+        self._sent[key] = [len(outline), crc32(outline.encode())]
         if crc32(outline[:length].encode()) != checksum:
             # v1 cannot take text back, so a revised message follows its first version.
             return [text_block("\n\n"), *blocks] if blocks else []

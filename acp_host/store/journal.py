@@ -35,6 +35,9 @@ from acp_host.tasks import Signal
 _TIME_SLICE: Final = 0.002
 _MAX_WEIGHT: Final = 512 * 1024
 _ROW_WEIGHT: Final = 64
+# Chunks that wait for the same commit share the first one's time, for up to this many seconds.
+# So the further a host falls behind, the less each chunk costs it.
+_RUN_SPAN: Final = 0.1
 # Whatever is logged must be fit to import.
 DEEPEST: Final = MAX_DEPTH + 20  # an update, inside all that a host may put around it
 MAX_EVENT_BYTES: Final = 128 * 1024 * 1024
@@ -102,6 +105,8 @@ def _check_size(raw: bytes) -> bytes:
 class Committer(Protocol):
     """What commits journals: `writer.Writer`."""
 
+    last_streamed: Journal | None
+
     def schedule(self, journal: Journal) -> None: ...
 
     def hurry(self) -> None: ...
@@ -128,7 +133,7 @@ class Journal:
         self._weight = 0
         self._outpaces_disk = False
         self._run: Run | None = None
-        self._slice_start = 0.0
+        self._run_ends = self._slice_start = 0.0
         self._undated = False
         # The kind and ID of the message that a chunk without an ID continues, by subagent.
         self._messages: dict[str, tuple[str, str]] = {}
@@ -147,16 +152,21 @@ class Journal:
         if len(text) > _MAX_WEIGHT:
             _check_size(dumps(text))
         self._weight += len(text) + _ROW_WEIGHT
+        writer, now = self._writer, time()
+        if writer.last_streamed is not self:  # so the event loop has run since the last chunk
+            writer.last_streamed, self._slice_start = self, now
         if (
             run is not None
             and self._weight <= _MAX_WEIGHT
-            and 0 <= time() - self._slice_start < _TIME_SLICE
+            and now < self._run_ends
             and run.kind == kind
             and (message_id is None or message_id == run.message_id)
             and run.actor == actor
         ):
             run.texts.append(text)
-            return False
+            run.last_seq += 1
+            return not 0 <= now - self._slice_start < _TIME_SLICE
+        self._run_ends = now + _RUN_SPAN
         message_id = self._message_id("", kind, message_id)
         seq, at, turn, _ = self._stamp(kind, {}, message_id)
         self._run = Run(seq, at, turn, message_id, actor, kind, [text])

@@ -15,6 +15,7 @@ from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.pool import QueuePool
 
 from acp_host.codec import dumps_text, loads
+from acp_host.conversation.events import MAX_SEQ
 from acp_host.store.database import Advance, Database, Reindex, execute
 from acp_host.store.errors import NoDatabaseError, StoreError, UnavailableError
 from acp_host.store.sqlite_files import WAL_BYTES, Files
@@ -35,18 +36,17 @@ _PRAGMAS: Final = f"""
     PRAGMA journal_size_limit = {WAL_BYTES};
 """
 # Each step of a statement waits for the GIL, so many rows travel as one JSON value.
+# Two numbers share an integer, as taking them out of an array would cost more than the update.
 _MOVABLE = Statement(
     text(
-        "SELECT json_group_array(s.key) FROM json_each(:moves) CROSS JOIN sessions s"
-        " WHERE s.key = json_extract(value, '$[0]')"
-        " AND s.epoch = json_extract(value, '$[1]') AND s.head = json_extract(value, '$[2]')"
+        "SELECT json_group_array(s.key) FROM json_each(:leases) AS lease CROSS JOIN sessions s"
+        " WHERE s.key = CAST(lease.key AS INTEGER) AND s.epoch << 32 | s.head = value"
     )
 )
 _ADVANCE = Statement(
     text(
-        "UPDATE sessions"
-        " SET head = json_extract(value, '$[1]'), chain = substr(:chains, move.key * 32 + 1, 32)"
-        " FROM json_each(:heads) AS move WHERE sessions.key = json_extract(value, '$[0]')"
+        f"UPDATE sessions SET head = value & {MAX_SEQ}, chain = substr(:chains, h.key * 32 + 1, 32)"
+        " FROM json_each(:heads) AS h WHERE sessions.key = value >> 32"
     )
 )
 _ADD_COMMIT = Statement(text("INSERT INTO commits (spans) VALUES (:spans)"))
@@ -278,10 +278,10 @@ class Sqlite(Database):
         return insert(table)
 
     def advance(self, conn: Connection, moves: Sequence[Advance]) -> set[int]:
-        (found,) = _MOVABLE.run(conn, moves=dumps_text([move[:3] for move in moves])).fetchone()
-        keys = set(loads(found))
+        leases = dumps_text({str(move.key): move.epoch << 32 | move.old_head for move in moves})
+        keys = set(loads(_MOVABLE.run(conn, leases=leases).fetchone()[0]))
         moves = [move for move in moves if move.key in keys]
-        heads = dumps_text([(move.key, move.head) for move in moves])
+        heads = dumps_text([move.key << 32 | move.head for move in moves])
         _ADVANCE.run(conn, heads=heads, chains=b"".join([move.chain for move in moves]))
         return keys
 

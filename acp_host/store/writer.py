@@ -35,6 +35,7 @@ class Writer:
         self._upkeep = Upkeep(database)
         self._tidying: asyncio.Task[None] | None = None
         self.commits = 0
+        self.last_streamed: Journal | None = None
 
     def schedule(self, journal: Journal) -> None:
         if self._closing:

@@ -172,6 +172,7 @@ def _in_runs(events: Iterable[Event]) -> Iterator[Entry]:
         size += len(event.raw)
         if run and alone and _stamp(run) == _stamp(alone) and size < _RUN_BYTES:
             run.texts += alone.texts
+            run.last_seq += 1
             continue
         if run:
             yield run
