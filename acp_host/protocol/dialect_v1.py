@@ -88,7 +88,7 @@ class V1Dialect(Dialect):
         if entry.kind == "state_update" and entry.message_id != self.own_prompt:
             told = self._told(member(entry.update, "error", "message"), entry.seq)
             return super().live(entry, shared) + told
-        elif entry.kind == Fact.REWOUND:
+        if entry.kind == Fact.REWOUND:
             self._anchors.rewind(entry.update["cursorId"])
         return super().live(entry, shared)
 

@@ -95,8 +95,8 @@ class Database(ABC):
                 self._roll_back(conn)
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
-        """A transaction that is on disk when the block ends."""
+    def write(self, *, tidily: bool = True) -> Iterator[Connection]:
+        """A transaction that is on disk when the block ends. If not `tidily`, call `tidy` soon."""
         with self._write_lock, self.explained():
             conn = self._begin_write()
             try:
@@ -107,8 +107,16 @@ class Database(ABC):
                 raise
 
     def write_aside(self) -> AbstractContextManager[Connection]:
-        """Like `write`, but on PostgreSQL it keeps no other transaction waiting."""
-        return self.write()
+        """An untidy `write`, which on PostgreSQL keeps no other transaction waiting."""
+        return self.write(tidily=False)
+
+    @property
+    @abstractmethod
+    def is_untidy(self) -> bool: ...
+
+    @abstractmethod
+    def tidy(self) -> None:
+        """Do the housekeeping that commits have made necessary."""
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -66,7 +66,7 @@ class Indexer:
         if not parts:
             self._long = {}
             return False
-        with database.write() as conn:
+        with database.write_aside() as conn:
             for row, done, found in parts:
                 change = delete(unindexed) if done is None else update(unindexed).values(done=done)
                 # It may have changed, or been purged, since it was read.

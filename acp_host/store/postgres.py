@@ -188,6 +188,13 @@ class Postgres(Database):
             finally:
                 self._roll_back(conn)
 
+    @property
+    def is_untidy(self) -> bool:
+        return False
+
+    def tidy(self) -> None:
+        """The server does its own."""
+
     def table_names(self, conn: Connection) -> set[str]:
         query = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
         return {name for (name,) in execute(conn, query)}

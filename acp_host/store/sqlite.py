@@ -150,18 +150,29 @@ class Sqlite(Database):
                 )
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
+    def write(self, *, tidily: bool = True) -> Iterator[Connection]:
         try:
             with super().write() as conn:
                 yield conn
         finally:
-            if self.files.are_lost or self.files.wal_bytes > WAL_BYTES:
+            if self.files.are_lost or (tidily and self.is_untidy):
                 self._checkpoint()
+
+    @property
+    def is_untidy(self) -> bool:
+        return self.files.wal_bytes > WAL_BYTES
+
+    def tidy(self) -> None:
+        self._checkpoint()
+        self.files.wal_bytes = 0  # the file shrinks only at the next commit
 
     def _commit(self, conn: Connection) -> None:
         self._check_in_place()
         super()._commit(conn)
         self._written_at = time.monotonic()
+        if self.is_untidy:  # unless this commit began the WAL again
+            with suppress(OSError):
+                self.files.look()
 
     def _check_in_place(self) -> None:
         with self.explained():

@@ -7,7 +7,7 @@ from acp_host.store import commits, packing
 from acp_host.store.append import Batch
 from acp_host.store.database import Database
 from acp_host.store.errors import StoreError
-from acp_host.store.indexing import Indexer
+from acp_host.store.indexing import AT_ONCE, Indexer
 from acp_host.tasks import logger
 
 _LANE_ROWS: Final = 2048
@@ -26,12 +26,14 @@ class Upkeep:
     @property
     def is_due(self) -> bool:
         is_full = max(self._rows) >= _LANE_ROWS or self._spans >= _UNMERGED_SPANS
-        return is_full or self._database.has_unindexed
+        return is_full or self._database.is_untidy or self._database.has_unindexed
 
     def note(self, committed: Sequence[Batch], position: int) -> None:
         self._spans += len(committed)
         for batch in committed:
             self._rows[packing.lane_of(batch.tip.key)] += 1
+            if batch.weight > AT_ONCE:  # a step may have looked for its text before it was there
+                self._database.has_unindexed = True
         if position and position % _EVERY == 0:
             self._spans, self._database.has_unindexed = _UNMERGED_SPANS, True
             self._rows[position // _EVERY % packing.LANES] = _LANE_ROWS
@@ -44,7 +46,9 @@ class Upkeep:
             (logger.debug if isinstance(error, StoreError) else logger.error)("Upkeep: %r", error)
 
     def _step(self, database: Database) -> None:
-        if (fullest := max(self._rows)) >= _LANE_ROWS:
+        if database.is_untidy:
+            database.tidy()
+        elif (fullest := max(self._rows)) >= _LANE_ROWS:
             self._rows[lane := self._rows.index(fullest)] = 0
             horizon = database.horizon()
             with database.write() as conn:

@@ -30,7 +30,7 @@ class Writer:
         self._closing = False
         self._last_start = 0.0
         self._thread = ThreadPoolExecutor(1)  # its own, which a backend's threads cannot starve
-        self._aside_thread = ThreadPoolExecutor(1)
+        self._aside_thread = ThreadPoolExecutor(1)  # for heavy batches and upkeep
         self._aside = Tasks()
         self._upkeep = Upkeep(database)
         self._tidying: asyncio.Task[None] | None = None
@@ -105,10 +105,9 @@ class Writer:
             self._tidying = asyncio.create_task(self._tidy())
 
     async def _tidy(self) -> None:
-        """In the thread that commits, so that a commit waits for one step at most."""
         while self._upkeep.is_due:
             await asyncio.sleep(REST)  # the clients of the last commit come first
-            await asyncio.wrap_future(self._thread.submit(self._upkeep.step))
+            await asyncio.wrap_future(self._aside_thread.submit(self._upkeep.step))
 
     async def _gather(self) -> None:
         if not self._urgent and (rest := self._last_start + _STREAM_INTERVAL - monotonic()) > 0:
@@ -131,7 +130,8 @@ class Writer:
         heads = [batch.tip.state.head for batch in batches]
         database = self._database
         try:
-            with (database.write_aside if _goes_aside(batches[0]) else database.write)() as conn:
+            is_aside = _goes_aside(batches[0])
+            with database.write_aside() if is_aside else database.write(tidily=False) as conn:
                 refused, position = append(database, conn, batches)
         except Exception as error:
             if len(batches) > 1 and not isinstance(error, UnavailableError):

@@ -38,8 +38,8 @@ def strike_at(chosen, fault):
     only_sealing, count_tail = "SEALING" in os.environ, "SELECT count(*) FROM tail"
 
     @contextlib.contextmanager
-    def unlucky_write(database):
-        with write(database) as conn:
+    def unlucky_write(database, **how):
+        with write(database, **how) as conn:
             waiting = only_sealing and conn.exec_driver_sql(count_tail).scalar()
             yield conn
             counts = not only_sealing or conn.exec_driver_sql(count_tail).scalar() < waiting

@@ -40,7 +40,7 @@ class Worker:
     @contextmanager
     def write(self) -> Iterator[Connection]:
         if self._worked >= _SHIFT / 2:
-            time.sleep(REST)
+            time.sleep(max(REST, min(self._worked / 4, _SHIFT)))  # more may be waiting by now
             self._worked = 0.0
         start = time.monotonic()
         with self.database.write() as conn:
@@ -87,6 +87,8 @@ class Worker:
     def finish_index(self) -> None:
         indexer = Indexer(self.database)
         while indexer.step():
+            if self.database.is_untidy:
+                self.database.tidy()
             time.sleep(REST)
 
     def fence(self, conn: Connection, seen: Row[Any]) -> None:
