@@ -96,7 +96,10 @@ class Database(ABC):
 
     @contextmanager
     def write(self, *, tidily: bool = True) -> Iterator[Connection]:
-        """A transaction that is on disk when the block ends. If not `tidily`, call `tidy` soon."""
+        """A transaction that is on disk when the block ends.
+
+        If not `tidily`, it leaves `tidy` to the writer's upkeep or to `changes`.
+        """
         with self._write_lock, self.explained():
             conn = self._begin_write()
             try:

@@ -32,6 +32,9 @@ _PAGE = page_of(
 )
 _ROW = Statement(select(events).where(events.c.key == bindparam("key")))
 
+# The time of a message's first text, and what its later ones share with it, as a `Run` takes that.
+_First = tuple[int, tuple[int | None, str, str | None, str]]
+
 
 class LogEncoder:
     """Chooses the smallest form for each of one session's rows."""
@@ -109,13 +112,13 @@ class LogReader:
     def __init__(self, session: int, after: int = 0) -> None:
         self.session = session
         self.after = after
-        self._first_texts: FIFOCache[int, Any] = FIFOCache(_REMEMBERED)
+        self._first_texts: FIFOCache[int, _First] = FIFOCache(_REMEMBERED)
         self._bodies: FIFOCache[int, str] = FIFOCache(_REMEMBERED)
 
     def page(self, conn: Connection, until: int = MAX_SEQ) -> list[Entry]:
         """The next entries, up to and including `until`. Empty at the end."""
         entries: list[Entry] = []
-        size, base = 0, position(self.session, 0)
+        size, base, like_seq = 0, position(self.session, 0), None
         span = {"first": base + self.after + 1, "last": base + until, "end": base + MAX_SEQ}
         cursor = _PAGE.run(conn, lane=lane_of(self.session), **span)
         try:
@@ -131,8 +134,13 @@ class LogReader:
                     entries.append(Run(last, at, turn, message_id, actor, kind, [text]))
                     size += len(text)
                 else:
-                    runs = unpacked(text, times) if chunks else [(0, [text])]
-                    self._add_runs(entries, self._first(conn, ref), first, at, runs, until)
+                    if ref != like_seq:
+                        like_seq, like = ref, self._first(conn, ref)
+                    if chunks and not times and self.after < first and last <= until:
+                        entries.append(Run(first, like[0] + at, *like[1], stored_json(text)))
+                    else:
+                        runs = unpacked(text, times) if chunks else [(0, [text])]
+                        self._add_runs(entries, like, first, at, runs, until)
                     size += len(text) + (chunks or 0) * CHUNK_WEIGHT
                 if size > PAGE_BYTES:
                     break
@@ -146,17 +154,17 @@ class LogReader:
     def _add_runs(
         self,
         entries: list[Entry],
-        like: Any,
+        like: _First,
         seq: int,
         at: int,
         runs: list[tuple[int, list[str]]],
         until: int,
     ) -> None:
-        _, start, _, _, turn, kind, message_id, actor, *_ = like
+        start, stamp = like
         for distance, texts in runs:
             if wanted := texts[max(self.after + 1 - seq, 0) : max(until + 1 - seq, 0)]:
                 first, time = max(seq, self.after + 1), start + at + distance
-                entries.append(Run(first, time, turn, message_id, actor, kind, wanted))
+                entries.append(Run(first, time, *stamp, wanted))
             seq += len(texts)
 
     def whole_page(self, conn: Connection, until: int) -> list[Entry]:
@@ -180,9 +188,10 @@ class LogReader:
             return row
         raise StoreError(f"Event {seq} is missing from the log")
 
-    def _first(self, conn: Connection, seq: int) -> Any:
+    def _first(self, conn: Connection, seq: int) -> _First:
         if seq not in self._first_texts:
-            self._first_texts[seq] = self._referenced(conn, seq)
+            _, at, _, _, turn, kind, message_id, actor, *_ = self._referenced(conn, seq)
+            self._first_texts[seq] = at, (turn, message_id, actor, kind)
         return self._first_texts[seq]
 
     def _body(self, conn: Connection, seq: int, ref: int | None, body: str) -> str:

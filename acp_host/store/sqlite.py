@@ -324,7 +324,8 @@ class Sqlite(Database):
         interval = _POLL_INTERVAL if time.monotonic() < self._quiet_at else _QUIET_POLL_INTERVAL
         while not stop.wait(interval) and time.monotonic() < deadline:
             self.files.look()
-            is_quiet = self._written_at and time.monotonic() > self._written_at + _CHECKPOINT_AFTER
+            patience = _CHECKPOINT_AFTER / 10 if self.is_untidy else _CHECKPOINT_AFTER
+            is_quiet = self._written_at and time.monotonic() > self._written_at + patience
             if is_quiet or self.files.are_lost:  # so that the file alone has it all
                 self._checkpoint()
             if self.is_resting and (self._write_conn or self._pool.checkedin()):

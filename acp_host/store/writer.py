@@ -17,6 +17,7 @@ from acp_host.tasks import Signal, Tasks, logger
 # the processor than producing the text does.
 _STREAM_INTERVAL: Final = 0.004
 _HEAVY: Final = 2 * 1024 * 1024
+_CATCHING_UP: Final = 0.1  # seconds for all who waited behind a heavy batch, before its upkeep
 _CLOSED: Final = "The store is closed"
 
 
@@ -102,9 +103,10 @@ class Writer:
             except Exception:
                 logger.exception("Could not pass on a commit")
         if self._upkeep.is_due and (self._tidying is None or self._tidying.done()):
-            self._tidying = asyncio.create_task(self._tidy())
+            self._tidying = asyncio.create_task(self._tidy(thread is self._aside_thread))
 
-    async def _tidy(self) -> None:
+    async def _tidy(self, after_heavy: bool) -> None:
+        await asyncio.sleep(_CATCHING_UP * after_heavy)
         while self._upkeep.is_due:
             await asyncio.sleep(REST)  # the clients of the last commit come first
             await asyncio.wrap_future(self._aside_thread.submit(self._upkeep.step))

@@ -191,13 +191,16 @@ FROM (
         s.session_id, n.key, n.child, n.type, n.id, n.turn,
         nullif(n.at, 0) AS at, nullif(n.updated_at, 0) AS updated_at, n.open, n.status,
         n.text, (s.key << 32) + n.last_seq AS last_key, (s.key << 32) + 4294967295 AS end_key,
-        acp_json(n.body) AS fields,
-        (SELECT acp_json(payload) FROM event_bodies WHERE key = (s.key << 32) + n.source) AS source,
-        acp_json(n.audit) AS audit, n.key & 4294967295 <= s.inherited AS inherited,
+        parsed.*, n.key & 4294967295 <= s.inherited AS inherited,
         (SELECT rewound FROM turns WHERE session = s.key AND turn = n.turn) IS NOT NULL AS rewound
     FROM sessions s
     JOIN entities n ON s.key = n.session
         AND n.key BETWEEN s.key << 32 AND (s.key << 32) + 4294967295
+    CROSS JOIN LATERAL (
+        SELECT acp_json(n.body) AS fields, acp_json(n.audit) AS audit,
+            (SELECT acp_json(payload) FROM event_bodies WHERE key = (s.key << 32) + n.source) AS source
+        OFFSET 0  -- or each would be parsed again wherever it is used
+    ) parsed
 ) stored;
 
 CREATE OR REPLACE VIEW acp_messages AS

@@ -43,7 +43,7 @@ class Heartbeat:
             # The server may have restarted, and others may take longer to find it again.
             self._recovery_ends = self.clock + self._lease
         if was_cut_off or has_work:
-            with self._database.write() as conn:
+            with self._database.write(tidily=False) as conn:
                 if not coordination.beat(conn, self._host_id):
                     register(conn)
             self.clock += min(elapsed, self._interval + TICK)
