@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Final
 
-from sqlalchemy import Connection, delete, select, text, update
+from sqlalchemy import Connection, bindparam, select, text
 
 from acp_host.store import history
 from acp_host.store.database import Database, Reindex
@@ -15,7 +15,7 @@ from acp_host.store.terms import searchable, slice_end, terms
 AT_ONCE: Final = 64 * 1024  # characters; some 25 ms if every word is new
 # Beyond that. Or a commit of many sessions would defer more than the steps can ever catch up with.
 _EACH_SESSION: Final = 4096
-_ROWS_AT_ONCE: Final = 64
+_ROWS_AT_ONCE: Final = 128
 
 # An entity's key, the head of its session, its searchable text, and whether it had another.
 Text = tuple[int, int, str, bool]
@@ -26,6 +26,10 @@ _DEFER = Statement(
         " ON CONFLICT (key) DO UPDATE SET version = excluded.version, done = 0"
     )
 )
+_AS_READ: Final = "WHERE key = :key AND version = :version AND done = :done"
+_ADVANCE = Statement(text(f"UPDATE unindexed SET done = :reached {_AS_READ}"))
+_FINISH = Statement(text(f"DELETE FROM unindexed {_AS_READ}"))
+_ENTITY = Statement(select(entities).where(entities.c.key == bindparam("key")))
 
 
 def index_or_defer(database: Database, conn: Connection, texts: Sequence[Text]) -> None:
@@ -67,15 +71,17 @@ class Indexer:
             self._long = {}
             return False
         with database.write_aside() as conn:
+            taken = []
             for row, done, found in parts:
-                change = delete(unindexed) if done is None else update(unindexed).values(done=done)
                 # It may have changed, or been purged, since it was read.
-                if conn.execute(change.filter_by(**row._asdict())).rowcount:
-                    database.reindex(conn, [Reindex(row.key, found, replaces=not row.done)])
+                change = _FINISH if done is None else _ADVANCE
+                if change.run(conn, **row._asdict(), reached=done).rowcount:
+                    taken.append(Reindex(row.key, found, replaces=not row.done))
+            database.reindex(conn, taken)
         return True
 
     def _text_of(self, conn: Connection, row: Any) -> str:
         if (name := (row.key, row.version)) not in self._long:
-            stored = conn.execute(select(entities).where(entities.c.key == row.key)).first()
+            stored = next(iter(_ENTITY.run(conn, key=row.key).fetchall()), None)
             self._long = {name: searchable(history.stored_entity(conn, stored)) if stored else ""}
         return self._long[name]

@@ -70,15 +70,14 @@ def redaction(trial):
 
 
 def migration(trial):
-    """Of what the real 0.1.0 wrote, again and again until it is through."""
+    """Of what the real 0.1.0 wrote, later each time, until it is through."""
     db, kills = trial.new_database(), 0
     assert not run(old_command(), "import", HERE / "0.1.0" / "export.jsonl", "--db", db).returncode
     columns = columns_of(db)
     before = rows_of(db, columns)
-    while _was_killed(
-        run(FAULTY, "list", "--db", db, KILL_AFTER="", SPARE=trial.random.randrange(150))
-    ):
-        kills += 1
+    spared = trial.random.randrange(60)
+    while _was_killed(run(FAULTY, "list", "--db", db, KILL_AFTER="", SPARE=spared)):
+        kills, spared = kills + 1, spared + trial.random.randrange(60)
     if rows_of(db, columns) != corrected(db, before):
         trial.tally.fault("migrations that lost something", db)
     _verify(trial, db)

@@ -12,6 +12,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import runpy
 import select
 import signal
@@ -30,13 +31,22 @@ MODULES = (
     "tests.proof.faults_command",
 )
 LIBRARIES = ("alembic.command", "psycopg", "sqlalchemy.dialects.postgresql", "uvicorn")
-MODEL_LIBRARIES = ("pydantic_ai.models.anthropic", "pydantic_ai.models.openai")
+# These would make every fork slower, and count in its memory. Each is for the commands that have
+# one of its words, and is named as its backend is.
+EXTRAS = {
+    "model": (
+        ("model", "unattended.agent"),
+        ("pydantic_ai.models.anthropic", "pydantic_ai.models.openai"),
+    ),
+    "langgraph": (("on_langgraph",), ("langchain.agents",)),
+    "openai_agents": (("on_openai_agents",), ()),
+}
 
 running = {}  # by process ID. /proc shows them with the environment of the process they came from.
 
 
 def _start_up_settings(env):
-    return {name: env[name] for name in env if name.startswith(("PYTHON", "LANG", "LC_", "CLOCK"))}
+    return {name: env[name] for name in env if re.match("PYTHON|LANG$|LC_|CLOCK", name)}
 
 
 _SETTINGS = _start_up_settings(os.environ) | {"PYTHONPATH": str(ROOT)}
@@ -46,8 +56,8 @@ _SETTINGS.pop("PYTHONDONTWRITEBYTECODE", None)
 class _Parent:
     """The process that the others are forked from. It ends when its socket closes."""
 
-    def __init__(self, with_models):
-        self._with_models, self._lock, self._socket = with_models, threading.Lock(), None
+    def __init__(self, extra):
+        self._extra, self._lock, self._socket = extra, threading.Lock(), None
 
     def send(self, request, descriptors):
         with self._lock:
@@ -58,11 +68,11 @@ class _Parent:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno()), str(self._with_models)],
+                [sys.executable, "-m", __name__, str(theirs.fileno()), self._extra],
                 stdin=subprocess.PIPE,  # Python takes note at start of whether these can seek.
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env=_SETTINGS | {"HOME": "/nonexistent"},
+                env=_SETTINGS | {"HOME": "/nonexistent", "OPENAI_AGENTS_DISABLE_TRACING": "1"},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
@@ -71,8 +81,12 @@ class _Parent:
         return ours
 
 
-# The models' libraries would make every fork slower.
-_parents = {with_models: _Parent(with_models) for with_models in (False, True)}
+_parents = {extra: _Parent(extra) for extra in ("", *EXTRAS)}
+
+
+def _extra_for(argv):
+    line = " ".join(word for word in argv if "/" not in word)
+    return next((name for name, (words, _) in EXTRAS.items() if any(w in line for w in words)), "")
 
 
 class _Forked(subprocess.Popen):
@@ -93,7 +107,7 @@ class _Forked(subprocess.Popen):
             "places": [*places],
         }
         with theirs:
-            parent = _parents[any("model" in word for word in request["argv"] if "/" not in word)]
+            parent = _parents[_extra_for(request["argv"])]
             parent.send(request, [theirs.fileno(), *places.values()])
         self._close_pipe_fds(*pipes)
         self.pid = int(self._reports.recv(32))
@@ -123,17 +137,16 @@ def start(command, **options):
     return (_Forked if forks else subprocess.Popen)(command, **options)
 
 
-def _import_everything(with_models):
+def _import_everything(extra):
     import acp_host
 
     package = Path(acp_host.__file__).parent
-    # Their libraries are large, and would count in every host's memory.
-    left_out = {"langgraph", "openai_agents.py", "" if with_models else "model"}
+    left_out = {f"{name}{end}" for name in EXTRAS.keys() - {extra} for end in ("", ".py")}
     files = (
         p for p in package.rglob("[a-z]*.py") if left_out.isdisjoint(p.relative_to(package).parts)
     )
     ours = (".".join(path.relative_to(package.parent).with_suffix("").parts) for path in files)
-    for name in (*LIBRARIES, *ours, *MODEL_LIBRARIES * with_models):
+    for name in (*LIBRARIES, *ours, *(EXTRAS[extra][1] if extra else ())):
         with contextlib.suppress(ImportError):  # of an extra that is not installed
             importlib.import_module(name)
     gc.freeze()
@@ -208,6 +221,6 @@ def _run():
 
 
 if __name__ == "__main__":
-    _import_everything(with_models=sys.argv[2] == "True")
+    _import_everything(sys.argv[2])
     _become(*_serve(socket.socket(fileno=int(sys.argv[1]))))
     _run()

@@ -19,7 +19,7 @@ class McpConfigError(ValueError):
 
 
 class _Server(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
     type: Literal["stdio", "http", "streamable-http", "streamableHttp", "sse"] | None = None
     command: str = ""
     args: list[str] = []
