@@ -10,7 +10,17 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import auditing, footprint, history, latency, neighbours, pace, remote, streaming
+from benchmarks import (
+    auditing,
+    features,
+    footprint,
+    history,
+    latency,
+    neighbours,
+    pace,
+    remote,
+    streaming,
+)
 from benchmarks.chart import bar_chart
 from benchmarks.rig import Rig
 from tests.support.needs import ROOT
@@ -31,6 +41,9 @@ MEASUREMENTS = {
     "store": history.store_alone,
     "remote": remote.transports,
     "neighbours": neighbours.pauses,
+    "adoption": features.adoption,
+    "corrections": features.corrections,
+    "claude": features.claude,
     "audit": auditing.audit,
 }
 

@@ -52,6 +52,14 @@ def disk(rig):
     size, received = _bytes_for(rig, 1, growing=times)
     result = f"{size / 1e6:.2f} MB, from {sum(map(len, received)) / 1e6:.0f} MB sent"
     rig.report(f"a growing tool output, sent whole {times:,} times", result)
+    for what, order in {
+        "images from tools": {"images": rig.size(20), "in_tool": True},
+        "images as chunks of a message": {"images": rig.size(20), "in_tool": False},
+        "tool output, with its index": {"outputs": rig.size(400)},
+    }.items():
+        size, received = _bytes_for(rig, 1, **order)
+        sent = sum(map(len, received))
+        rig.report(f"disk for {what}", f"{size / sent:.2f} x the {sent / 1e6:.0f} MB sent")
 
 
 def memory_use(rig):

@@ -9,14 +9,14 @@ from tests.support.databases import postgres_program
 from tests.support.needs import ROOT, require, why_no_typescript_sdk
 
 
-# Not those that install rivals, nor the audit and neighbours, which take a minute at any scale.
+# Not those that install rivals, nor audit, neighbours and claude, which are slow at any scale.
 # The first of each group also times the baseline, which the chart must show.
 @pytest.mark.parametrize(
     ("names", "row"),
     [
         ("stream", "`turn.say`, in process, v1"),
         ("remote scale", "`turn.say`, WebSocket"),
-        ("load pace", "1 sessions at 50 updates/s each, a WebSocket each"),
+        ("load pace adoption corrections", "1 sessions at 50 updates/s each, a WebSocket each"),
         ("fan-out round-trip sharing", "an idle host, PostgreSQL"),
         ("mix start-up disk memory", "memory: an idle host"),
     ],

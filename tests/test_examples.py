@@ -1,14 +1,17 @@
 """The embedding examples, and the pages that quote them."""
 
 import re
+import runpy
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 
 import pytest
+from starlette.testclient import TestClient
 
 from acp_host import toolkit
+from tests.fixtures.test_upgrade import COMMIT
 from tests.support.needs import ROOT
 from tests.support.wires import ProcessWire
 
@@ -68,6 +71,20 @@ def test_the_store_alone(tmp_path):
     assert output.decode().splitlines() == ["user_message Hello?", "agent_message Hello there."]
     with closing(sqlite3.connect(tmp_path / "sessions.db")) as conn:
         assert conn.execute("SELECT turns, busy FROM acp_sessions").fetchall() == [(1, 0)]
+
+
+def test_those_of_the_first_release_that_have_changed_since_still_run(tmp_path, monkeypatch):
+    archive = subprocess.check_output(["git", "archive", COMMIT, "examples"], cwd=ROOT)
+    subprocess.run(["tar", "x"], input=archive, cwd=tmp_path, check=True)
+    old = tmp_path / "examples"
+    changed = {p.name for p in old.iterdir() if p.read_text() != (EXAMPLES / p.name).read_text()}
+    assert changed == {"asgi_app.py", "test_notebook.py"}
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-k", "not trio"]
+    assert b"1 passed" in subprocess.check_output(command, cwd=old)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("API_KEYS", "ada:secret")
+    with TestClient(runpy.run_path(old / "asgi_app.py")["app"], "http://localhost") as client:
+        assert client.get("/agent/", headers={"Authorization": "Bearer secret"}).is_success
 
 
 def test_the_in_memory_client(tmp_path):

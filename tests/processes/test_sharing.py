@@ -30,6 +30,19 @@ def test_a_client_joins_mid_stream_and_cancels(sharing, node, db, gate, version)
     assert is_unbroken_count(turn.text())
 
 
+def test_a_host_with_many_running_turns_still_hears_of_each(node, db):
+    owner, other = node(db), node(db)
+    turns = [owner.start_prompt(owner.new_session(), ("say", "on"), ("hang",)) for _ in range(60)]
+    session = turns[-1].params["sessionId"]
+    owner.wait_text("on", session=session)
+    other.load(session)
+    queued = other.start_prompt(session, "next")
+    wait_until_held(db, 1)
+    other.cancel(session)
+    assert turns[-1].stop_reason() == "cancelled" and queued.was_dropped()
+    assert stop_reasons(db).count(None) == 59
+
+
 def test_held_prompts_run_in_order_each_in_its_senders_process(sharing, db, gate):
     session, *clients = sharing(db, 2, 1, 2)
     held = gate()

@@ -13,6 +13,7 @@ from acp_host.conversation.fold import fold
 from acp_host.conversation.state import State
 from acp_host.store.sessions import load_tip
 from tests.support.updates import chunk, state, tool, updates, user
+from tests.support.waiting import eventually
 
 
 def shown(entities):
@@ -70,6 +71,13 @@ async def test_a_seven_byte_chunk_takes_at_most_fifty_bytes(sqlite_db, count, pe
             await store.append(session_id, *chunks)
 
     assert await bytes_added(sqlite_db, write) / count <= 50
+
+
+@pytest.mark.anyio
+async def test_the_wal_is_copied_into_the_file_after_a_heavy_commit(sqlite_db):
+    async with Store(sqlite_db) as store:
+        await store.append(await store.create("/project"), tool(output="." * 9_000_000))
+        await asyncio.to_thread(eventually, lambda: os.path.getsize(sqlite_db) > 9_000_000)
 
 
 @pytest.mark.anyio
