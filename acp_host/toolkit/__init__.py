@@ -11,6 +11,7 @@ from acp_host.host.api.backend import Backend
 from acp_host.host.api.output import EndedError, ToolCall
 from acp_host.host.api.peer import Peer
 from acp_host.host.api.relay_session import MASK
+from acp_host.host.api.secrets import Redactor
 from acp_host.host.api.turn import Reply, Session, Steer, Turn
 from acp_host.locations import is_loopback, write_privately
 from acp_host.protocol.capabilities import Capabilities
@@ -28,7 +29,6 @@ from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_id
 from acp_host.toolkit.files import MAX_FILE_BYTES, path_inside, serve_file
 from acp_host.toolkit.programs import launch, supervised
-from acp_host.toolkit.redaction import Redactor
 
 __all__ = [
     "AUTH_REQUIRED",

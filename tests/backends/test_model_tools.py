@@ -12,7 +12,7 @@ from pydantic_ai.models.test import TestModel as CannedModel
 from acp_host import Turn
 from acp_host.backends.model import ModelBackend
 from acp_host.backends.model.content import identifier
-from acp_host.toolkit.redaction import Redactor
+from acp_host.host.api.secrets import Redactor
 from tests.support.client import PERMISSION
 from tests.support.model_provider import Reply
 from tests.support.models import KEY, KIT, MODELS, TOKEN, error_of, unasked

@@ -18,6 +18,7 @@ from acp_host.conversation.events import GENESIS, Event, extend_chain, to_dateti
 from acp_host.conversation.fold import fold, is_id
 from acp_host.conversation.state import State
 from acp_host.host.api.caller import Caller
+from acp_host.host.api.secrets import Redactor
 from acp_host.host.policy import file
 from acp_host.host.policy.rules import PermissionRequest, deciding
 from acp_host.protocol import jsonrpc, requests, to_v1
@@ -40,7 +41,6 @@ from acp_host.store.opening import open_database
 from acp_host.store.queries.search import search
 from acp_host.store.queries.transcript import HIDDEN_TYPES
 from acp_host.store.sessions import list_page, load_tip
-from acp_host.toolkit.redaction import Redactor
 from acp_host.viewer import export, pages
 from tests.proof.fuzz_inputs import FACTS, ODD, PARAMS, PATTERNS, UPDATES, Choices, policy_file
 from tests.support.backends import scripted

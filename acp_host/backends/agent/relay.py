@@ -19,11 +19,11 @@ from acp_host.conversation.config import config_update
 from acp_host.conversation.events import FROM_USER, WORKING_STATES, member, objects, text_of
 from acp_host.conversation.fold import NOT_HISTORY
 from acp_host.host.api.relay_session import SECRET_NAME, RelaySession
+from acp_host.host.api.secrets import server_settings
 from acp_host.protocol import errors, from_v1, held_back
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
 from acp_host.toolkit import EndedError, Redactor, StoreError, serve_file
-from acp_host.toolkit.redaction import server_settings
 
 _STREAMED: Final = frozenset({"agent_message_chunk", "agent_thought_chunk"})
 _OF_OPTIONS: Final = ("config_option_update", "current_mode_update")
