@@ -42,6 +42,12 @@ def test_the_toolkit_guards_files_and_secrets(spawn, sqlite_db, tmp_path):
     assert "outside" in str(client.start_prompt(session, "../notes").outcome())
 
 
+def test_the_graph_remembers(spawn, sqlite_db):
+    client = spawn(sqlite_db, backend="examples.counting_graph:graph")
+    session = client.new_session()
+    assert [client.prompt(session, "hi") for _ in "ab"][-1] == "I have 3 messages."
+
+
 def test_every_link_between_pages_leads_somewhere():
     links = [
         page.parent / target

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Final
 
 from acp_host.codec import Json
-from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NOT_FOUND, RpcError
+from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NOT_FOUND, RpcError, method_not_found
 from acp_host.store.sqlite import is_database_file
 
 MAX_FILE_BYTES: Final = 32 * 1024 * 1024
 
 
 def serve_file(method: str, params: Json, roots: Sequence[str]) -> Json:
-    path = path_inside(params.get("path"), roots, ", and no attached client serves files")
+    if method not in ("fs/read_text_file", "fs/write_text_file"):
+        raise method_not_found(method)
+    path = path_inside(params.get("path"), roots)
     try:
         if path.exists() and not path.is_file():
             raise RpcError(INVALID_PARAMS, f"{path} is not a regular file")
@@ -27,15 +29,18 @@ def serve_file(method: str, params: Json, roots: Sequence[str]) -> Json:
         raise RpcError(INTERNAL_ERROR, f"Cannot use {path}: {error.strerror}") from None
 
 
-def path_inside(given: object, roots: Sequence[str], remark: str = "") -> Path:
+def path_inside(given: object, roots: Sequence[str]) -> Path:
     """The real path, if a session with these directories may use it."""
+    if isinstance(roots, str):  # one of its characters would be "/"
+        raise TypeError("The roots must be a list of directories")
+    given = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(given, str) or not os.path.isabs(given) or "\0" in given:
         raise RpcError(INVALID_PARAMS, "The path must be absolute")
     path = Path(os.path.realpath(given))
     if not any(
         path.is_relative_to(os.path.realpath(root)) for root in filter(os.path.isabs, roots)
     ):
-        raise RpcError(INVALID_PARAMS, f"{given} is outside the session's directories{remark}")
+        raise RpcError(INVALID_PARAMS, f"{given} is outside the session's directories")
     if is_database_file(path):
         raise RpcError(INVALID_PARAMS, f"{path} belongs to the host's own database")
     return path

@@ -95,3 +95,21 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(RpcError, match="33554432-byte limit"):
         serve_file("fs/read_text_file", {"path": str(tmp_path / "big")}, [str(tmp_path)])
+
+
+def test_a_slip_in_calling_the_file_tools_writes_nothing(tmp_path):
+    params = {"path": str(tmp_path / "file"), "content": "x"}
+    with pytest.raises(TypeError, match="list of directories"):
+        serve_file("fs/write_text_file", params, str(tmp_path / "project"))
+    with pytest.raises(RpcError, match="Unknown method"):
+        serve_file("fs/read_file", params, [str(tmp_path)])
+    assert not (tmp_path / "file").exists()
+
+
+def test_a_backends_exception_does_not_quote_the_environments_keys(spawn, sqlite_db):
+    env = {"MY_API_KEY": "sk-zq7classified", "STORE": "redis://me:zq7password@db"}
+    client = spawn(sqlite_db, env=env)
+    spelled = json.dumps([["fail", f"bad {env['MY_API_KEY']} at {env['STORE']}"]])
+    error = client.start_prompt(client.new_session(), spelled).outcome()["error"]
+    assert error["message"] == "RuntimeError: bad [hidden] at redis://me:[hidden]@db"
+    assert sql(sqlite_db, "SELECT error FROM acp_turns") == [(error["message"],)]

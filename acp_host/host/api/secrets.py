@@ -1,7 +1,7 @@
 """Keeping what agents, tools and providers were given in confidence out of what they send back."""
 
 import json
-import os.path
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 from acp_host.codec import Json
 from acp_host.conversation.events import objects
 from acp_host.host.api.relay_session import MASK, SECRET_NAME
+from acp_host.protocol.errors import RpcError
 
 _PUBLIC_NAME: Final = re.compile("USER|LOGNAME|HOSTNAME|LANG|LANGUAGE|LC_.*|.*TERM|.*PATH")
 _IN_URL: Final = re.compile(r"://[^/@:\s]*:([^/\s]+)@|[?&][\w-]+=([^&#\s]{8,})")
@@ -110,3 +111,14 @@ class Redactor:
             quoted = quote(secret, safe="", errors="replace")
             self._secrets |= {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quoted}
             self._pattern = None
+
+
+def described(error: BaseException, env: Mapping[str, str] = os.environ) -> RpcError:
+    """An error for clients and the log. A library's message may quote the key that it was given."""
+    if (result := RpcError.describing(error)) is error:
+        return result
+    secrets = Redactor()
+    for name, value in (*os.environ.items(), *env.items()):
+        secrets.add_key(value if SECRET_NAME.search(name) and not os.path.isabs(value) else None)
+        secrets.add_arguments([value] if "://" in value else [])
+    return RpcError(result.code, secrets.clean(result.message), result.data)

@@ -17,6 +17,7 @@ from acp_host.host.cluster.node import Node
 from acp_host.host.session.registry import Registry
 from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Client, negotiate
+from acp_host.host.api.secrets import described
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import (
     Malformed,
@@ -216,7 +217,7 @@ class Connection(ClientState):
         except Exception as error:
             if not isinstance(error, RpcError):
                 logger.exception("%s failed", call.method[:100])
-            call.fail(RpcError.describing(error))
+            call.fail(described(error))
 
     async def _initialize(self, call: Call) -> None:
         if self._settled:

@@ -7,6 +7,7 @@ from typing import Final
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.containment import contained
 from acp_host.host.api.turn import Session
+from acp_host.host.api.secrets import described
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.tasks import Signal, Tasks, logger
 
@@ -69,7 +70,7 @@ class _Opening:
         await self._changed.until(lambda: self.ready or self.ended or self._closing)
         if not self.ready:
             cut_short = RpcError(INTERNAL_ERROR, "The backend was closed while it was starting")
-            raise RpcError.describing(self._error or cut_short)
+            raise described(self._error or cut_short)
         return self.session
 
     async def close(self) -> None:

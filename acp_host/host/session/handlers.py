@@ -17,6 +17,7 @@ from acp_host.host.session import belonging, configuring
 from acp_host.host.session.runner import Runner
 from acp_host.host.session.shared import Subscriber
 from acp_host.protocol import errors
+from acp_host.host.api.secrets import described
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import coordination, sessions
@@ -103,7 +104,7 @@ async def _run_and_reply(runner: Runner, command_id: int, posted: Json) -> None:
     except StoreError:
         raise
     except Exception as error:
-        reply = {"error": RpcError.describing(error).as_json()}
+        reply = {"error": described(error).as_json()}
     runner.journal.reply(command_id, reply)
     await runner.journal.flush()
     runner.shared.wake()

@@ -16,7 +16,7 @@ from acp_host.conversation.facts import Held
 from acp_host.conversation.fold import Key
 from acp_host.conversation.phases import Phase, Step
 from acp_host.conversation.state import State
-from acp_host.host.api import endings
+from acp_host.host.api import endings, secrets
 from acp_host.host.api.containment import contained
 from acp_host.host.api.relay_session import RelaySession, relayed
 from acp_host.host.api.turn import Purpose, Reply, Session, Turn
@@ -230,7 +230,8 @@ class Runner:
                 )
             return {"stopReason": reason}
         except Exception as error:
-            described = RpcError.describing(error)
+            session = self.lifetime.session
+            described = secrets.described(error, session.env if session else {})
             if described is not error and not self._ending and not self.journal.failure:
                 logger.error("The backend failed in session %s", self.shared.id, exc_info=error)
             return endings.failure(described)
