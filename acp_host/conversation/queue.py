@@ -101,6 +101,14 @@ def fate(
     return Fate.HAND_OVER if awaited and held.update["host"] != host_id and not stays else Fate.RUN
 
 
+def abandonment(state: State, seconds: float) -> Draft:
+    """What tells a user who comes back why the work stopped, and what else was dropped."""
+    why = f"No client was attached for {seconds:g} seconds (see `--unattended`)"
+    why = "Nobody answered in time" if state.only_waits else why
+    dropped = (f"This prompt was not run:\n\n{held['text']}" for _, held in in_order(state))
+    return Draft(host_message("\n\n".join([f"{why}, so this was cancelled.", *dropped])))
+
+
 def expiry(state: State, prompt: facts.Held) -> list[Draft]:
     text = f"This prompt waited too long, and was not run:\n\n{text_of(prompt['prompt'])}"
     return [*drops(state, [prompt["promptId"]], "expired", None), Draft(host_message(text))]

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Final
 
 from acp_host.codec import Json
-from acp_host.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, NOT_FOUND, RpcError, method_not_found
+from acp_host.protocol.errors import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    NOT_FOUND,
+    RpcError,
+    method_not_found,
+)
 from acp_host.store.sqlite import is_database_file
 
 MAX_FILE_BYTES: Final = 32 * 1024 * 1024

@@ -236,6 +236,19 @@ def test_a_turn_that_nobody_attends_is_cancelled(shared_host, sqlite_db, tmp_pat
     assert client.received(PERMISSION) == []
 
 
+def test_whoever_comes_back_is_told_why_work_stopped_and_what_was_dropped(shared_host, sqlite_db):
+    host = shared_host(sqlite_db, unattended=0.2)
+    client = host.join()
+    session = client.new_session()
+    client.start_prompt(session, ("hang",)).result()
+    client.start_prompt(session, "my follow-up")
+    eventually(lambda: sql(sqlite_db, "SELECT 1 FROM acp_events WHERE kind = '_host/prompt_held'"))
+    client.close()
+    eventually(lambda: sql(sqlite_db, "SELECT stop_reason FROM acp_turns") == [("cancelled",)])
+    (notice,) = host.join(1).load(session).notices
+    assert "No client was attached for 0.2 seconds" in notice and "my follow-up" in notice
+
+
 def test_a_stalled_client_delays_nobody_and_later_misses_nothing(shared_host, db, version):
     host = shared_host(db)
     author, stalled = host.join(), host.join(version)

@@ -165,3 +165,11 @@ def test_a_purge_that_a_reader_holds_up_says_so_and_can_be_finished(sqlite_db, c
         reader.rollback()
         cli("purge", "--finish", "--db", sqlite_db)
         assert not on_disk()
+
+
+def test_a_backup_that_no_host_has_opened_can_be_purged(sqlite_db, cli, tmp_path):
+    logs.write(sqlite_db, "s", turn("zq7classified"))
+    sql(sqlite_db, "VACUUM INTO ?", backup := str(tmp_path / "backup.db"))
+    assert b"zq7classified" in logs.stored_bytes(backup)
+    cli("purge", "s", "--yes", "--db", backup)
+    assert b"zq7classified" not in logs.stored_bytes(backup)

@@ -44,7 +44,7 @@ class Process:
         redactor.add_arguments(command)
         executable = locate(command[0], env)
         if executable is None:
-            where = "at that path" if os.path.dirname(command[0]) else "on the editor's PATH"
+            where = "at that path" if os.path.dirname(command[0]) else "on the client's PATH"
             raise FileNotFoundError(f"there is no such program {where}")
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
         child, lifeline = await launch(executable, command, env, limit=_BUFFER_SIZE, **pipes)

@@ -10,6 +10,7 @@ import anyio
 from acp_host.codec import dumps_within
 from acp_host.host.api.containment import contained
 from acp_host.host.api.peer import Peer, Send, serving
+from acp_host.host.api.secrets import described
 from acp_host.host.client import methods, prompting, trust
 from acp_host.host.client.call import Call
 from acp_host.host.client.state import ClientState
@@ -17,7 +18,6 @@ from acp_host.host.cluster.node import Node
 from acp_host.host.session.registry import Registry
 from acp_host.protocol import errors
 from acp_host.protocol.capabilities import Client, negotiate
-from acp_host.host.api.secrets import described
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import (
     Malformed,

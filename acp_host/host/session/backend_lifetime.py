@@ -6,8 +6,8 @@ from typing import Final
 
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.containment import contained
-from acp_host.host.api.turn import Session
 from acp_host.host.api.secrets import described
+from acp_host.host.api.turn import Session
 from acp_host.protocol.errors import INTERNAL_ERROR, RpcError
 from acp_host.tasks import Signal, Tasks, logger
 

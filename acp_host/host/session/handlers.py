@@ -13,11 +13,11 @@ from acp_host.conversation.events import Fact
 from acp_host.host.api.backend import Backend
 from acp_host.host.api.containment import contained
 from acp_host.host.api.relay_session import RelaySession, relayed
+from acp_host.host.api.secrets import described
 from acp_host.host.session import belonging, configuring
 from acp_host.host.session.runner import Runner
 from acp_host.host.session.shared import Subscriber
 from acp_host.protocol import errors
-from acp_host.host.api.secrets import described
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
 from acp_host.store import coordination, sessions

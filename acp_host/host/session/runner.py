@@ -11,7 +11,7 @@ from typing import Any, Final, cast
 from acp_host.codec import Json
 from acp_host.conversation import asks, queue, turns
 from acp_host.conversation.commands import Prompt
-from acp_host.conversation.events import Fact, host_message, host_notice
+from acp_host.conversation.events import Fact, host_notice
 from acp_host.conversation.facts import Held
 from acp_host.conversation.fold import Key
 from acp_host.conversation.phases import Phase, Step
@@ -317,8 +317,7 @@ class Runner:
         self.attendance.notify_of_questions(self.journal)
         if self.attendance.is_overdue():
             self.attendance.reset()
-            if self.state.only_waits:
-                self.journal.add(host_message("Nobody answered in time, so this was cancelled."))
+            self.journal.add(*queue.abandonment(self.state, self.node.unattended))
             self.spawn(self.close(None))
 
     @property

@@ -66,6 +66,8 @@ class Scrubber:
         # Twice, because a host's write can move a page into the part that has been done.
         for _ in range(0 if rewrite else 2):
             self._clear_gaps()
+        if not self._database.files.wal.exists():  # as in a backup that no host has opened
+            return
         self._set("journal_size_limit = 0")
         try:
             self._patiently(self._restart_wal)
