@@ -168,8 +168,8 @@ def test_a_purge_that_a_reader_holds_up_says_so_and_can_be_finished(sqlite_db, c
 
 
 def test_a_backup_that_no_host_has_opened_can_be_purged(sqlite_db, cli, tmp_path):
-    logs.write(sqlite_db, "s", turn("zq7classified"))
+    write(sqlite_db, "s", turn(SECRET))
     sql(sqlite_db, "VACUUM INTO ?", backup := str(tmp_path / "backup.db"))
-    assert b"zq7classified" in logs.stored_bytes(backup)
+    assert SECRET.encode() in stored_bytes(backup)
     cli("purge", "s", "--yes", "--db", backup)
-    assert b"zq7classified" not in logs.stored_bytes(backup)
+    assert SECRET.encode() not in stored_bytes(backup)
