@@ -86,18 +86,18 @@ class V1Dialect(Dialect):
             self._count(("", MESSAGE_CHUNKS[entry.kind], entry.message_id), "".join(entry.texts))
             return self._run(entry, shared)
         if entry.kind == "state_update" and entry.message_id != self.own_prompt:
-            told = self._told(member(entry.update, "error", "message"), entry.seq)
+            told = self._told(member(entry.update, "error", "message"), entry.seq, is_live=True)
             return super().live(entry, shared) + told
         if entry.kind == Fact.REWOUND:
             self._anchors.rewind(entry.update["cursorId"])
         return super().live(entry, shared)
 
-    def _told(self, error: Any, seq: int) -> bytes:
+    def _told(self, error: Any, seq: int, is_live: bool = False) -> bytes:
         """In v1 only a prompt's sender gets its error. To others the turn would look finished."""
         if not is_interruption({"error": {"message": error}}):
             return b""
         notice = host_message(f"Interrupted. {error}.") | {"messageId": f"interrupted_{seq}"}
-        return self.frames(notice, seq=seq)
+        return self.frames(notice, seq=seq if is_live else None)  # a replay numbers only its end
 
     def replay(self, entity: Entity) -> bytes:
         if entity.type == "error":

@@ -116,6 +116,17 @@ def kill_with_a_held_prompt(client, db):
     return session
 
 
+def test_a_replay_tells_v1_of_a_crash_with_no_number_to_resume_from(spawn, sqlite_db):
+    client = spawn(sqlite_db)
+    session = client.new_session()
+    client.start_prompt(session, ("say", "half"), ("hang",))
+    client.wait_text("half")
+    client.kill()
+    client = spawn(sqlite_db, 1, capabilities={"_meta": {"acp_host/seq": True}})
+    assert client.load(session).notices[0].startswith("Interrupted")
+    assert not [frame for frame in client.received("session/update") if "_meta" in frame["params"]]
+
+
 def test_a_recent_held_prompt_runs_once_after_a_kill(spawn, db):
     session = kill_with_a_held_prompt(spawn(db), db)
     client = spawn(db)

@@ -142,10 +142,10 @@ class Node:
         write, hold_lock = database.write, database.hold_lock
 
         @contextlib.contextmanager
-        def mortal_write():
+        def mortal_write(**how):
             with self._power:
                 self._require_life()
-                with write() as conn:
+                with write(**how) as conn:
                     yield conn
                     self._burn()
                 self._burn()
