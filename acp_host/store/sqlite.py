@@ -25,7 +25,7 @@ BUSY_TIMEOUT: Final = 30.0
 _POLL_INTERVAL: Final = 0.01
 _QUIET_POLL_INTERVAL: Final = 0.05
 _QUIET_AFTER: Final = 10.0  # seconds with no commit by another process
-_CHECKPOINT_AFTER: Final = 1.0  # seconds with no commit by this one
+_CHECKPOINT_AFTER: Final = 1.0  # seconds with no commit by this one; less if the WAL is large
 _OUTAGES: Final = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PERM")
 
 _PRAGMAS: Final = f"""
@@ -98,7 +98,7 @@ class Sqlite(Database):
         self.is_short_of_room = False
         self._lock_folder = self.files.folder
         self._checkpointer: sqlite3.Connection | None = None
-        self._written_at: float | None = None  # if the WAL has had a commit since its checkpoint
+        self._checkpoint_at: float | None = None  # if it has committed since its last one
         self._data_version: int | None = None
         self._quiet_at = 0.0
         self._frozen_as: tuple[int, bool] | None = None
@@ -169,10 +169,10 @@ class Sqlite(Database):
     def _commit(self, conn: Connection) -> None:
         self._check_in_place()
         super()._commit(conn)
-        self._written_at = time.monotonic()
         if self.is_untidy:  # unless this commit began the WAL again
             with suppress(OSError):
                 self.files.look()
+        self._checkpoint_at = time.monotonic() + _CHECKPOINT_AFTER / (10 if self.is_untidy else 1)
 
     def _check_in_place(self) -> None:
         with self.explained():
@@ -194,7 +194,7 @@ class Sqlite(Database):
             finally:
                 self._roll_back(self._write_conn)
             if is_whole:
-                self._written_at = None
+                self._checkpoint_at = None
                 (self.files.remove_wal if self.files.are_lost else self.files.keep_reserve)()
 
     def copy_wal(self) -> bool:
@@ -225,7 +225,7 @@ class Sqlite(Database):
     def disconnect(self) -> None:
         with suppress(OSError):
             self.files.look()
-        if self.files.are_lost or self._written_at:
+        if self.files.are_lost or self._checkpoint_at:
             self._checkpoint()
         super().disconnect()
 
@@ -324,8 +324,7 @@ class Sqlite(Database):
         interval = _POLL_INTERVAL if time.monotonic() < self._quiet_at else _QUIET_POLL_INTERVAL
         while not stop.wait(interval) and time.monotonic() < deadline:
             self.files.look()
-            patience = _CHECKPOINT_AFTER / 10 if self.is_untidy else _CHECKPOINT_AFTER
-            is_quiet = self._written_at and time.monotonic() > self._written_at + patience
+            is_quiet = self._checkpoint_at and time.monotonic() > self._checkpoint_at
             if is_quiet or self.files.are_lost:  # so that the file alone has it all
                 self._checkpoint()
             if self.is_resting and (self._write_conn or self._pool.checkedin()):

@@ -90,6 +90,8 @@ class Writer:
         names = [journal.tip.session_id for journal in batches.values()]
         thread = self._aside_thread if _goes_aside(next(iter(batches))) else self._thread
         failures = await asyncio.wrap_future(thread.submit(self._commit, list(batches)))
+        if thread is self._aside_thread:  # passing it on is slow too, so those who waited go first
+            await asyncio.sleep(8 * _STREAM_INTERVAL)
         for name in names:
             del self._taken[name]
         self._work.notify()
