@@ -2,7 +2,7 @@
 
 import pytest
 
-from acp_host.backends.agent import own_work
+from acp_host.wrapping import own_work
 from tests.support.client import emit, text_block
 from tests.support.databases import sql
 from tests.support.waiting import eventually

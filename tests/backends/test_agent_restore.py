@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from acp_host.backends.agent.handover import MAX_CHARACTERS
+from acp_host.wrapping.handover import MAX_CHARACTERS
 from tests.support.client import emit, text_block
 
 

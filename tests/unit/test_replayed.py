@@ -2,8 +2,8 @@
 
 import pytest
 
-from acp_host.backends.agent.replayed import Replay
 from acp_host.conversation.events import text_of
+from acp_host.wrapping.replayed import Replay
 from tests.support.updates import state, user
 
 KNOWN, OTHER = "a-message-id-in-the-log", "a-message-id-of-its-own"

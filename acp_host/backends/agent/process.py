@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Final
 
-from acp_host.backends.agent.link import log_agent_output
 from acp_host.protocol.to_v1 import without_controls
 from acp_host.toolkit import Redactor, launch
+from acp_host.wrapping.link import log_agent_output
 
 _BUFFER_SIZE: Final = 256 * 1024
 _READ_SIZE: Final = 16 * 1024  # what is parsed at once then stays in the processor's cache

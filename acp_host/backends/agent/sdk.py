@@ -7,11 +7,11 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any, Final
 
-from acp_host.backends.agent.backend import START_TIMEOUT, AgentBackend
-from acp_host.backends.agent.link import Channel
 from acp_host.codec import Json, dumps, loads
 from acp_host.tasks import Signal
 from acp_host.toolkit import Peer, Redactor
+from acp_host.wrapping.backend import START_TIMEOUT, AgentBackend
+from acp_host.wrapping.link import Channel
 
 _BUFFER_SIZE: Final = 64 * 1024
 _CLOSE_DEADLINE: Final = 2.0

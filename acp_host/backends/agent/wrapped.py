@@ -9,15 +9,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Final
 
-from acp_host.backends.agent.backend import START_TIMEOUT, AgentBackend
-from acp_host.backends.agent.instance import Instance, read_handshake
-from acp_host.backends.agent.link import Channel
 from acp_host.backends.agent.process import Process, locate
 from acp_host.codec import Json, dumps, loads
 from acp_host.locations import cache_directory, write_privately
 from acp_host.protocol.capabilities import Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.toolkit import Peer, Redactor
+from acp_host.wrapping.backend import START_TIMEOUT, AgentBackend
+from acp_host.wrapping.instance import Instance, read_handshake
+from acp_host.wrapping.link import Channel
 
 # Set by a terminal login, so that `acp-host stdio -- AGENT` gives way to the agent itself.
 LOGIN_VARIABLE: Final = "ACP_HOST_AGENT_LOGIN"

@@ -9,15 +9,15 @@ from weakref import WeakSet
 
 import anyio
 
-from acp_host.backends.agent.instance import LOGIN, LOGOUT, Instance
-from acp_host.backends.agent.link import Channel
-from acp_host.backends.agent.session import AgentSession
 from acp_host.codec import Json
 from acp_host.host.api.relay_session import RelaySession
 from acp_host.protocol.capabilities import Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks, logger
 from acp_host.toolkit import Backend, Peer, Redactor, Session, Turn
+from acp_host.wrapping.instance import LOGIN, LOGOUT, Instance
+from acp_host.wrapping.link import Channel
+from acp_host.wrapping.session import AgentSession
 
 START_TIMEOUT: Final = 600.0  # the first `npx` run downloads the agent
 _PROVIDERS: Final = ("providers/set", "providers/disable")

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Final
 
-from acp_host.backends.agent.work import Work
 from acp_host.codec import Json
 from acp_host.conversation.events import FINAL_STATUSES, MESSAGE_CHUNKS, member
 from acp_host.protocol import meta_terminals
+from acp_host.wrapping.work import Work
 
 # Seconds of silence that end such work: from an agent that marks ends, and after a cancel.
 _QUIET_IF_MARKED: Final = 120.0

@@ -7,12 +7,6 @@ from functools import partial
 from time import monotonic
 from typing import Any, Final, Protocol
 
-from acp_host.backends.agent.instance import Instance
-from acp_host.backends.agent.options import Options
-from acp_host.backends.agent.own_work import Activity
-from acp_host.backends.agent.replayed import Replay, blocks_of
-from acp_host.backends.agent.transcriber import Transcriber, with_envelope
-from acp_host.backends.agent.work import Work
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.config import config_update
@@ -24,6 +18,12 @@ from acp_host.protocol import errors, from_v1, held_back
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
 from acp_host.toolkit import EndedError, Redactor, StoreError, serve_file
+from acp_host.wrapping.instance import Instance
+from acp_host.wrapping.options import Options
+from acp_host.wrapping.own_work import Activity
+from acp_host.wrapping.replayed import Replay, blocks_of
+from acp_host.wrapping.transcriber import Transcriber, with_envelope
+from acp_host.wrapping.work import Work
 
 _STREAMED: Final = frozenset({"agent_message_chunk", "agent_thought_chunk"})
 _OF_OPTIONS: Final = ("config_option_update", "current_mode_update")

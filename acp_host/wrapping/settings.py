@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from acp_host.backends.agent.instance import Instance
 from acp_host.backends.agent.process import locate
 from acp_host.codec import Json
 from acp_host.host.api.relay_session import RelaySession
 from acp_host.protocol import to_v1
+from acp_host.wrapping.instance import Instance
 
 
 def params(session: RelaySession, instance: Instance) -> Json:

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Final
 
-from acp_host.backends.agent.instance import Instance
-from acp_host.backends.agent.replayed import Replay
 from acp_host.codec import Json
 from acp_host.conversation.events import member
 from acp_host.conversation.fold import NOT_HISTORY, Entity
@@ -19,6 +17,8 @@ from acp_host.protocol.capabilities import Client, advertises, air_capabilities,
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.held_back import AIR_REWIND, UPDATES
 from acp_host.protocol.requests import ADAPTERS_REWIND
+from acp_host.wrapping.instance import Instance
+from acp_host.wrapping.replayed import Replay
 
 
 class _Rewinder(Client):

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Final, Protocol
 
-from acp_host.backends.agent.link import MISSHAPEN, Link, OpenChannel, Receiver
 from acp_host.codec import Json
 from acp_host.conversation import asks
 from acp_host.conversation.events import member
@@ -19,6 +18,7 @@ from acp_host.protocol.capabilities import Agent, Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks
 from acp_host.toolkit import Peer
+from acp_host.wrapping.link import MISSHAPEN, Link, OpenChannel, Receiver
 
 LOGIN: Final = ("authenticate", "auth/login")  # in v1 and in v2
 LOGOUT: Final = ("logout", "auth/logout")

@@ -5,12 +5,6 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Final
 
-from acp_host.backends.agent import handover, settings
-from acp_host.backends.agent.instance import Launcher
-from acp_host.backends.agent.opener import Opener
-from acp_host.backends.agent.relay import Relay
-from acp_host.backends.agent.steering import Steering
-from acp_host.backends.agent.work import Work
 from acp_host.codec import Json
 from acp_host.conversation.events import UNREPORTED_END, text_block
 from acp_host.host.api.relay_session import RelaySession
@@ -20,6 +14,12 @@ from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
 from acp_host.tasks import Tasks, first_of, logger
 from acp_host.toolkit import EndedError, StoreError, Turn
+from acp_host.wrapping import handover, settings
+from acp_host.wrapping.instance import Launcher
+from acp_host.wrapping.opener import Opener
+from acp_host.wrapping.relay import Relay
+from acp_host.wrapping.steering import Steering
+from acp_host.wrapping.work import Work
 
 _TURN_START_TIMEOUT: Final = 1.0
 _OF_THE_STATE: Final = ("sessionUpdate", "state", "stopReason", "background", "error")

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import Final
 
-from acp_host.backends.agent.ids import UNIQUE_ID
 from acp_host.codec import Json
 from acp_host.conversation.events import FROM_USER, REDACTED, member, objects, text_of
 from acp_host.conversation.fold import Entity
 from acp_host.conversation.titles import without_context
 from acp_host.protocol.agent_list import HANDOVER_OPENING
+from acp_host.wrapping.ids import UNIQUE_ID
 
 _NOT_A_LETTER: Final = re.compile(r"\W+")
 # Claude replays these as the user's words: the mark of a cancel, and a compaction's summary.

@@ -2,12 +2,12 @@
 
 from typing import Final
 
-from acp_host.backends.agent.ids import Ids
 from acp_host.codec import Json, well_formed
 from acp_host.conversation.events import ENVELOPE_META, FINAL_STATUSES, MESSAGE_CHUNKS, member
 from acp_host.protocol import from_v1, meta_terminals
 from acp_host.protocol.to_v1 import omit
 from acp_host.toolkit import new_id
+from acp_host.wrapping.ids import Ids
 
 _NONE_OPEN: Final[tuple[str, dict[str, str]]] = ("", {})
 _BEGINNING: Final = ("pending", "in_progress")

@@ -4,13 +4,13 @@ import asyncio
 from contextlib import suppress
 from typing import Final
 
-from acp_host.backends.agent.relay import Relay
-from acp_host.backends.agent.work import Work
 from acp_host.conversation.events import member, text_of
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.jsonrpc import Response
 from acp_host.protocol.requests import STEER
 from acp_host.toolkit import EndedError, Steer, StoreError, Turn
+from acp_host.wrapping.relay import Relay
+from acp_host.wrapping.work import Work
 
 _LAST_ANSWER_TIMEOUT: Final = 5.0
 _ONLY_IF_RUNNING: Final = {"steering": {"idleBehavior": "promptRequired"}}

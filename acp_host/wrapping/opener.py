@@ -6,12 +6,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
-from acp_host.backends.agent import rewinding, settings
-from acp_host.backends.agent.instance import Launcher
-from acp_host.backends.agent.link import MISSHAPEN
-from acp_host.backends.agent.relay import Listener, Relay
-from acp_host.backends.agent.replayed import Replay, ReplayedTurn
-from acp_host.backends.agent.transcriber import with_envelope
 from acp_host.codec import Json
 from acp_host.conversation.agent_note import AgentNote
 from acp_host.conversation.config import accepts, commands_update
@@ -24,6 +18,12 @@ from acp_host.protocol.agent_list import active_at, agents_title, every_page
 from acp_host.protocol.errors import RpcError
 from acp_host.protocol.to_v1 import omit
 from acp_host.toolkit import Peer
+from acp_host.wrapping import rewinding, settings
+from acp_host.wrapping.instance import Launcher
+from acp_host.wrapping.link import MISSHAPEN
+from acp_host.wrapping.relay import Listener, Relay
+from acp_host.wrapping.replayed import Replay, ReplayedTurn
+from acp_host.wrapping.transcriber import with_envelope
 
 _CLOSE_TIMEOUT: Final = 4.0
 _LIST_TIMEOUT: Final = 5.0
