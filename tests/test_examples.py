@@ -1,18 +1,22 @@
 """The embedding examples, and the pages that quote them."""
 
+import os
 import re
 import runpy
+import socket
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 from starlette.testclient import TestClient
 
-from acp_host import toolkit
+from acp_host import toolkit, wrapping
 from tests.fixtures.test_upgrade import COMMIT
 from tests.support.needs import ROOT
+from tests.support.waiting import PATIENCE
 from tests.support.wires import ProcessWire
 
 EXAMPLES = ROOT / "examples"
@@ -31,7 +35,7 @@ def test_each_listing_is_an_example_file(page):
 
 def test_the_manual_has_every_public_name():
     quoted = re.findall(r"`(?:await )?(\w+)", (ROOT / "docs/toolkit.md").read_text())
-    assert set(toolkit.__all__) - set(quoted) == set()
+    assert {*toolkit.__all__, *wrapping.__all__} - set(quoted) == set()
 
 
 def test_the_toolkit_guards_files_and_secrets(spawn, sqlite_db, tmp_path):
@@ -40,6 +44,28 @@ def test_the_toolkit_guards_files_and_secrets(spawn, sqlite_db, tmp_path):
     session = client.new_session()
     assert client.prompt(session, "notes") == "The key is [hidden]."
     assert "outside" in str(client.start_prompt(session, "../notes").outcome())
+
+
+def test_an_agent_behind_a_socket_is_wrapped(connect, tmp_path, version, node_dir):
+    def serve_one(server):
+        with server.accept()[0] as ends:
+            return subprocess.Popen(["node", node_dir / "agent.mjs", "1"], stdin=ends, stdout=ends)
+
+    path = os.path.join(os.environ["XDG_RUNTIME_DIR"], "agent")
+    command = [sys.executable, EXAMPLES / "socket_agent.py", path]
+    with socket.create_server(path, family=socket.AF_UNIX) as server, ThreadPoolExecutor() as pool:
+        server.settimeout(PATIENCE)
+        accepting = pool.submit(serve_one, server)
+        client = connect(ProcessWire(command, cwd=tmp_path), version)
+        agent = accepting.result()
+    session = client.new_session()
+    answer = client.prompt(session, "hello")
+    client.close()
+    agent.wait(PATIENCE)
+    assert answer == "small heard: hello"
+    without_agent = connect(ProcessWire(command, cwd=tmp_path), version)
+    assert without_agent.load(session).texts() == [answer]
+    assert "could not be started" in str(without_agent.start_prompt(session, "more").outcome())
 
 
 def test_the_graph_remembers(spawn, sqlite_db):

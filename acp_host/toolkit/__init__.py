@@ -1,6 +1,6 @@
 """All that a backend needs, and all that the built-in ones use. See docs/toolkit.md."""
 
-from acp_host.codec import Json, dumps_text
+from acp_host.codec import Json, dumps_text, loads
 from acp_host.conversation.chat import NO_RESULT
 from acp_host.conversation.config import config_update, with_values
 from acp_host.conversation.events import REDACTED, member, objects, text_block, typed
@@ -28,7 +28,7 @@ from acp_host.protocol.to_v1 import exit_words, omit, without_controls
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_id
 from acp_host.toolkit.files import MAX_FILE_BYTES, path_inside, serve_file
-from acp_host.toolkit.programs import launch, supervised
+from acp_host.toolkit.programs import launch, locate, supervised
 
 __all__ = [
     "AUTH_REQUIRED",
@@ -64,6 +64,8 @@ __all__ = [
     "from_summary",
     "is_loopback",
     "launch",
+    "loads",
+    "locate",
     "member",
     "new_id",
     "objects",

@@ -2,12 +2,18 @@
 
 import asyncio
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
 _KEEPER: Final = str(Path(__file__).with_name("keeper.py"))
+
+
+def locate(program: str, env: Mapping[str, str]) -> str | None:
+    """Where the editor would find a program."""
+    return shutil.which(program, path=env.get("PATH", os.defpath))
 
 
 def supervised(executable: str, argv: Sequence[str], lifeline: int) -> list[str]:

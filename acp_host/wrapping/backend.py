@@ -1,7 +1,8 @@
 """What every wrapped agent has in common, whether it is a process or an object."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Final
@@ -15,20 +16,25 @@ from acp_host.protocol.capabilities import Capabilities, Client
 from acp_host.protocol.errors import RpcError
 from acp_host.tasks import Tasks, logger
 from acp_host.toolkit import Backend, Peer, Redactor, Session, Turn
+from acp_host.wrapping.handshakes import KeptHandshake
 from acp_host.wrapping.instance import LOGIN, LOGOUT, Instance
 from acp_host.wrapping.link import Channel
 from acp_host.wrapping.session import AgentSession
 
 START_TIMEOUT: Final = 600.0  # the first `npx` run downloads the agent
+_PATIENCE: Final = 5.0  # seconds for the agent to answer, when an older answer is at hand
 _PROVIDERS: Final = ("providers/set", "providers/disable")
 
 
 class AgentBackend(Backend):
+    """Relays an agent that speaks ACP. Override `open_channel` to say how it is reached."""
+
+    identity: object = None  # which agent it is. If set, its answer to `initialize` is kept
     relays = True
     cancel_deadline = 30.0
     quiet = 10.0  # seconds of silence that end the work which a v1 agent began by itself
 
-    def __init__(self, start_timeout: float) -> None:
+    def __init__(self, start_timeout: float = START_TIMEOUT) -> None:
         self.start_timeout = start_timeout
         self._current: dict[Peer, Instance] = {}
         self._instances: WeakSet[Instance] = WeakSet()
@@ -41,15 +47,43 @@ class AgentBackend(Backend):
 
     async def open_channel(self, peer: Peer | None, redactor: Redactor) -> Channel:
         """Start the agent for a client."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} has no open_channel method")
 
-    async def handshake(self, peer: Peer) -> Capabilities:
-        """The agent's answer to this client's `initialize`."""
-        return await self.instance_for(peer).ready()
+    def revision(self, peer: Peer) -> object:
+        """All that the agent's answer to `initialize` may depend on, besides the client."""
+        return None
+
+    def auth_method(self, peer: Peer, method: Json) -> Json | None:
+        """The agent's way to log in as the client should see it, or None if it cannot work."""
+        return None if method.get("type") == "terminal" else method
+
+    # The rest is for the host.
+
+    def _kept(self, peer: Peer | None) -> KeptHandshake | None:
+        if peer is None or self.identity is None:
+            return None
+        return KeptHandshake(self.identity, self.revision(peer), peer.client)
+
+    async def _handshake(self, peer: Peer) -> Capabilities:
+        kept = self._kept(peer)
+        earlier, is_current = kept.read(self.nameless) if kept else (None, False)
+        if earlier is None:
+            return await self.instance_for(peer).ready()
+        if not is_current:
+            with suppress(RpcError, TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    return await self.instance_for(peer).ready()
+        return earlier
 
     def start(self, peer: Peer | None, client: Client | None = None) -> Instance:
+        def keep(greeting: asyncio.Task[bool]) -> None:
+            greeted = not client and not greeting.cancelled() and greeting.result()
+            if greeted and (kept := self._kept(peer)):
+                kept.write(instance.handshake)
+
         opening = partial(self.open_channel, peer)
         instance = Instance(self.nameless, opening, peer, self.start_timeout, self._tasks, client)
+        instance.greeting.add_done_callback(keep)
         self._instances.add(instance)
         return instance
 
@@ -83,17 +117,13 @@ class AgentBackend(Backend):
 
     async def initialize(self, peer: Peer) -> Capabilities:
         try:
-            offered = await self.handshake(peer)
+            offered = await self._handshake(peer)
         except RpcError as error:
             logger.warning("%s", error.message)
             # Enough to list and replay. A prompt gets the error.
             return Capabilities.read(peer.client.version, {}, ())
         methods = [usable for m in offered.auth_methods if (usable := self.auth_method(peer, m))]
         return replace(offered, auth_methods=methods)
-
-    def auth_method(self, peer: Peer, method: Json) -> Json | None:
-        """The agent's way to log in as the client should see it, or None if it cannot work."""
-        return None if method.get("type") == "terminal" else method
 
     @asynccontextmanager
     async def open(self, session: Session) -> AsyncIterator[AgentSession]:

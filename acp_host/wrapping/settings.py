@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from acp_host.backends.agent.process import locate
 from acp_host.codec import Json
 from acp_host.host.api.relay_session import RelaySession
 from acp_host.protocol import to_v1
+from acp_host.toolkit import locate
 from acp_host.wrapping.instance import Instance
 
 

@@ -2,25 +2,18 @@
 
 import asyncio
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Final
 
-from acp_host.protocol.to_v1 import without_controls
-from acp_host.toolkit import Redactor, launch
-from acp_host.wrapping.link import log_agent_output
+from acp_host.toolkit import Redactor, launch, locate, without_controls
+from acp_host.wrapping import log_agent_output
 
 _BUFFER_SIZE: Final = 256 * 1024
 _READ_SIZE: Final = 16 * 1024  # what is parsed at once then stays in the processor's cache
 _LONGEST_LINE: Final = 64 * 1024
 _TAIL_LENGTH: Final = 2000
 _EXIT_DEADLINE: Final = 4.0  # longer than the keeper takes
-
-
-def locate(program: str, env: Mapping[str, str]) -> str | None:
-    """Where the editor would find a program."""
-    return shutil.which(program, path=env.get("PATH", os.defpath))
 
 
 class Process:

@@ -7,11 +7,8 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any, Final
 
-from acp_host.codec import Json, dumps, loads
-from acp_host.tasks import Signal
-from acp_host.toolkit import Peer, Redactor
-from acp_host.wrapping.backend import START_TIMEOUT, AgentBackend
-from acp_host.wrapping.link import Channel
+from acp_host.toolkit import Json, Peer, Redactor, dumps_text, loads
+from acp_host.wrapping import START_TIMEOUT, AgentBackend, Channel
 
 _BUFFER_SIZE: Final = 64 * 1024
 _CLOSE_DEADLINE: Final = 2.0
@@ -57,21 +54,24 @@ class _Transport:
         self.to_agent: asyncio.Queue[Json | None] = asyncio.Queue()
         self.to_host = bytearray()
         self.closed = False
-        self.changed = Signal()
+        self.readable, self.writable = asyncio.Event(), asyncio.Event()
 
     async def send(self, message: Json) -> None:
         if self.closed:
             raise ConnectionError("The host has closed the connection")
-        self.to_host += dumps(message) + b"\n"
-        self.changed.notify()
-        await self.changed.until(lambda: len(self.to_host) < _BUFFER_SIZE or self.closed)
+        self.to_host += dumps_text(message).encode() + b"\n"
+        self.readable.set()
+        if len(self.to_host) >= _BUFFER_SIZE:
+            self.writable.clear()
+            await self.writable.wait()
 
     async def receive(self) -> Json | None:
         return await self.to_agent.get()
 
     async def close(self) -> None:
         self.closed = True
-        self.changed.notify()
+        self.readable.set()
+        self.writable.set()
 
 
 class _InProcess:
@@ -91,10 +91,12 @@ class _InProcess:
 
     async def read(self) -> bytes:
         transport = self._transport
-        await transport.changed.until(lambda: transport.to_host or transport.closed)
+        if not transport.closed:
+            await transport.readable.wait()
+        transport.readable.clear()
         data = bytes(transport.to_host)
         transport.to_host.clear()
-        transport.changed.notify()
+        transport.writable.set()
         return data
 
     def write(self, frame: bytes) -> None:

@@ -1,30 +1,19 @@
 """`WrappedAgent`: any program that speaks ACP on its standard input and output."""
 
-import asyncio
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from hashlib import sha256
-from pathlib import Path
 from typing import Final
 
-from acp_host.backends.agent.process import Process, locate
-from acp_host.codec import Json, dumps, loads
-from acp_host.locations import cache_directory, write_privately
-from acp_host.protocol.capabilities import Capabilities, Client
-from acp_host.protocol.errors import RpcError
-from acp_host.toolkit import Peer, Redactor
-from acp_host.wrapping.backend import START_TIMEOUT, AgentBackend
-from acp_host.wrapping.instance import Instance, read_handshake
-from acp_host.wrapping.link import Channel
+from acp_host.backends.agent.process import Process
+from acp_host.toolkit import Json, Peer, Redactor, locate
+from acp_host.wrapping import START_TIMEOUT, AgentBackend, Channel
 
 # Set by a terminal login, so that `acp-host stdio -- AGENT` gives way to the agent itself.
 LOGIN_VARIABLE: Final = "ACP_HOST_AGENT_LOGIN"
 
 _LAUNCHER: Final = re.compile(r"(node|npx|bunx?|pnpx|uvx|python[\d.]*|ruby|(ba)?sh)(\.exe|\.cmd)?")
 _PACKAGE: Final = re.compile(r"(@?[a-z][a-z\d._/-]{0,99})(@[\w.^~-]+)?")  # and its version
-_PATIENCE: Final = 5.0  # seconds for the agent to answer, when an older answer is at hand
 
 
 class WrappedAgent(AgentBackend):
@@ -45,7 +34,7 @@ class WrappedAgent(AgentBackend):
         if isinstance(command, str | bytes) or not command:
             raise ValueError("An agent's command is a list: the program, then its arguments")
         super().__init__(start_timeout)
-        self._command = [os.fspath(word) for word in command]
+        self.identity = self._command = [os.fspath(word) for word in command]
         self._terminal_login = terminal_login
 
     @property
@@ -75,51 +64,14 @@ class WrappedAgent(AgentBackend):
             return method | {"env": [*(method.get("env") or ()), marker]}
         return super().auth_method(peer, method)
 
-    # The last handshake is kept on disk, so that a replay waits for no process.
-
-    async def handshake(self, peer: Peer) -> Capabilities:
-        try:
-            kept = loads(self._cache_file(peer).read_bytes())
-            earlier = read_handshake(dict(kept["result"]), self.nameless)
-            fingerprint = kept["fingerprint"]
-        except OSError, ValueError, KeyError, TypeError:
-            return await super().handshake(peer)
-        if fingerprint != self._fingerprint(peer):
-            with suppress(RpcError, TimeoutError):
-                async with asyncio.timeout(_PATIENCE):
-                    return await super().handshake(peer)
-        return earlier
-
-    def start(self, peer: Peer | None, client: Client | None = None) -> Instance:
-        def keep(greeting: asyncio.Task[bool]) -> None:
-            if peer and not client and not greeting.cancelled() and greeting.result():
-                with suppress(OSError, TypeError):  # then the agent is asked again next time
-                    self._keep(peer, instance.handshake)
-
-        instance = super().start(peer, client)
-        instance.greeting.add_done_callback(keep)
-        return instance
-
-    def _keep(self, peer: Peer, handshake: Json) -> None:
-        data = dumps({"fingerprint": self._fingerprint(peer), "result": handshake})
-        write_privately(self._cache_file(peer), data)
-
-    def _cache_file(self, peer: Peer) -> Path:
-        identity = _digest(self._command, peer.client.name, peer.client.version)
-        return cache_directory() / "agents" / f"{identity}.json"
-
-    def _fingerprint(self, peer: Peer) -> str:
-        """All that the agent's answer may depend on, as far as can be seen from outside."""
-        env, client = _environment(peer), peer.client
+    def revision(self, peer: Peer) -> object:
+        """As far as can be seen from outside: its files, and its environment."""
+        env = _environment(peer)
         words = [locate(self._command[0], env) or "", *self._command[1:]]
         files = [os.stat(word) for word in words if os.path.isfile(word)]
         versions = [(file.st_ino, file.st_mtime_ns, file.st_size) for file in files]
-        return _digest(versions, sorted(env.items()), client.as_params(client.version))
+        return versions, sorted(env.items())
 
 
 def _environment(peer: Peer | None) -> Mapping[str, str]:
     return peer.caller.env if peer else os.environ
-
-
-def _digest(*parts: object) -> str:
-    return sha256(ascii(parts).encode()).hexdigest()[:32]
