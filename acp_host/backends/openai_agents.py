@@ -32,6 +32,8 @@ class OpenAIAgentsBackend(Backend):
     ) -> None:
         self._agent = agent
         self._context = context
+        # The SDK would send OpenAI a copy of each turn, even of one that another provider answers.
+        run_config = run_config or RunConfig(tracing_disabled=True)
         self._options: Json = {"run_config": run_config, "max_turns": max_turns}
 
     @property

@@ -46,8 +46,10 @@ def load_backend(spec: str, agent_command: Sequence[str] = ()) -> Backend | Repl
     if not isinstance(found, Backend):
         packages = {each.__module__.partition(".")[0] for each in type(found).__mro__}
         for module, adapter in (_ADAPTERS[name] for name in packages & _ADAPTERS.keys()):
+            make = getattr(import_module(f"{__package__}.{module}"), adapter)
+            named = {"default_name": spec} if module == "langgraph" else {}
             try:
-                backend: Backend = getattr(import_module(f"{__package__}.{module}"), adapter)(found)
+                backend: Backend = make(found, **named)
             except ValueError as error:
                 raise SpecError(f"Cannot serve {spec}: {error}") from None
             return backend

@@ -11,6 +11,13 @@ _BOOLEANS: Final = {
     **dict.fromkeys(("y", "yes", "true", "on"), True),
     **dict.fromkeys(("n", "no", "false", "off"), False),
 }
+_TYPES: Final = {
+    "string": (str,),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float),
+    "array": (list,),
+}
 _LIMITS: Final = {
     "string": ("minLength", "maxLength", " characters"),
     "array": ("minItems", "maxItems", " choices"),
@@ -49,13 +56,23 @@ class Field:
         if not "".join(texts).strip():
             return self.default
         value = self._items(texts) if self.kind == "array" else self._value(texts[-1])
+        self.check(value)
+        return value
+
+    def check(self, value: Any) -> None:
+        if type(value) not in _TYPES.get(self.kind, (type(value),)):
+            raise ValueError(f"Give a value of the type {self.kind}.")
+        choices, picked = self.choices, value if self.kind == "array" else [value]
+        if choices and not choices.keys() >= set(map(str, picked)):
+            raise ValueError(f"Choose from: {', '.join(choices)}.")
+        if not isinstance(value, str | list | int | float):
+            return
         lowest, highest, unit = _LIMITS.get(self.kind, ("minimum", "maximum", ""))
         size = len(value) if isinstance(value, str | list) else value
         if isinstance(low := self.schema.get(lowest), int | float) and size < low:
             raise ValueError(f"Give at least {low}{unit}.")
         if isinstance(high := self.schema.get(highest), int | float) and size > high:
             raise ValueError(f"Give at most {high}{unit}.")
-        return value
 
     def _items(self, texts: Sequence[str]) -> list[str]:
         choices = self.choices
@@ -105,6 +122,21 @@ def filled(params: Json, given: Mapping[str, Sequence[str]]) -> Json:
         elif field.required:
             raise ValueError(f"The field {name} needs a value.")
     return content
+
+
+def misfit(params: Json, content: Any) -> str | None:
+    """Why what a client filled in does not fit its form, if it does not."""
+    if not isinstance(content, dict):
+        return "It is not an object."
+    for field in fields_of(params):
+        try:
+            if (value := content.get(field.name)) is not None:
+                field.check(value)
+            elif field.required:
+                raise ValueError("Give a value.")
+        except ValueError as error:
+            return f"{field.name}: {error}"
+    return None
 
 
 def boolean(text: str) -> bool:

@@ -101,14 +101,18 @@ def fate(
     return Fate.HAND_OVER if awaited and held.update["host"] != host_id and not stays else Fate.RUN
 
 
-def abandonment(state: State, seconds: float) -> Draft:
+def abandonment(state: State, seconds: float, held: Iterable[facts.Held]) -> list[Draft]:
     """What tells a user who comes back why the work stopped, and what else was dropped."""
     why = f"No client was attached for {seconds:g} seconds (see `--unattended`)"
     why = "Nobody answered in time" if state.only_waits else why
-    dropped = (f"This prompt was not run:\n\n{held['text']}" for _, held in in_order(state))
-    return Draft(host_message("\n\n".join([f"{why}, so this was cancelled.", *dropped])))
+    dropped = (_quoted("was not run", each) for each in held if each["promptId"] in state.held)
+    return [Draft(host_message(f"{why}, so this was cancelled.")), *dropped]
 
 
 def expiry(state: State, prompt: facts.Held) -> list[Draft]:
-    text = f"This prompt waited too long, and was not run:\n\n{text_of(prompt['prompt'])}"
-    return [*drops(state, [prompt["promptId"]], "expired", None), Draft(host_message(text))]
+    told = _quoted("waited too long, and was not run", prompt)
+    return [*drops(state, [prompt["promptId"]], "expired", None), told]
+
+
+def _quoted(what_happened: str, prompt: facts.Held) -> Draft:
+    return Draft(host_message(f"This prompt {what_happened}:\n\n{text_of(prompt['prompt'])}"))

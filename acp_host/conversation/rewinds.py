@@ -45,7 +45,7 @@ def restoration(then: Entity, existed: bool) -> Draft:
 
 
 def _may_have_run(call: Entity) -> bool:
-    is_refused = call.audit.get("permission") in (*REFUSALS, "cancelled")
+    is_refused = call.permission in (*REFUSALS, "cancelled")
     return call.type == "tool_call" and (not is_refused or "allowed" in call.audit)
 
 

@@ -93,6 +93,10 @@ def test_a_form_is_put_only_to_a_client_that_offers_forms(spawn, sqlite_db, vers
         assert question["params"]["requestedSchema"] == FORM
         client.answer(question, answer)
         assert json.loads(turn.text()) == given
+    turn = client.start_prompt(session, ("elicit", "Name?", FORM))
+    client.answer(client.asked("elicitation/create"), {"action": "accept", "content": {"name": 7}})
+    assert turn.text().endswith("null")
+    assert "name: Give a value of the type string" in client.load(session).notices[-1]
 
 
 def test_a_v1_client_serves_the_files_and_terminals_that_it_offers(spawn, sqlite_db):

@@ -241,12 +241,13 @@ def test_whoever_comes_back_is_told_why_work_stopped_and_what_was_dropped(shared
     client = host.join()
     session = client.new_session()
     client.start_prompt(session, ("hang",)).result()
-    client.start_prompt(session, "my follow-up")
+    client.start_prompt(session, "my follow-up " * 50)
     eventually(lambda: sql(sqlite_db, "SELECT 1 FROM acp_events WHERE kind = '_host/prompt_held'"))
     client.close()
     eventually(lambda: sql(sqlite_db, "SELECT stop_reason FROM acp_turns") == [("cancelled",)])
-    (notice,) = host.join(1).load(session).notices
-    assert "No client was attached for 0.2 seconds" in notice and "my follow-up" in notice
+    why, dropped = host.join(1).load(session).notices
+    assert "--unattended" in why
+    assert "my follow-up " * 50 in dropped
 
 
 def test_a_stalled_client_delays_nobody_and_later_misses_nothing(shared_host, db, version):

@@ -5,10 +5,12 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from unittest.mock import Mock
 
 import pytest
 
 from acp_host import Backend, testing
+from acp_host.backends.spec import load_backend
 from tests.support.client import PERMISSION
 from tests.support.databases import sql
 from tests.support.waiting import eventually
@@ -210,6 +212,31 @@ async def test_the_log_grows_with_the_conversation_and_not_its_square(sqlite_db)
             assert (await client.prompt("y" * 500)).text == "x" * 500
     sizes = dict(sql(sqlite_db, "SELECT turn, sum(length(body)) FROM events GROUP BY turn"))
     assert sizes[40] < 1.2 * sizes[4]
+
+
+def test_an_unnamed_graph_is_named_after_where_it_is_served():
+    from acp_host.backends.langgraph import LangGraphBackend
+    from tests.backends.agents.on_langgraph import agent
+
+    assert load_backend(GRAPH).name == GRAPH
+    assert LangGraphBackend(agent).name == "test_frameworks"
+    assert load_backend("examples.counting_graph:graph").name == "counter"
+
+
+@pytest.mark.anyio
+async def test_no_turn_is_traced_unless_that_is_asked_for(request):
+    import agents
+
+    from acp_host.backends.openai_agents import OpenAIAgentsBackend
+    from tests.backends.agents.on_openai_agents import agent
+
+    agents.set_trace_processors([recorder := Mock()])  # in place of the one that uploads
+    agents.set_tracing_disabled(False)
+    request.addfinalizer(lambda: agents.set_tracing_disabled(True))
+    for config, is_traced in [(None, False), (agents.RunConfig(), True)]:
+        async with testing.connect(OpenAIAgentsBackend(agent, run_config=config)) as client:
+            assert (await client.prompt("hi")).text == '["hi"]'
+        assert bool(recorder.method_calls) == is_traced
 
 
 def test_no_framework_is_imported_unless_it_is_used(sqlite_db):

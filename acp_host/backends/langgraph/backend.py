@@ -1,6 +1,8 @@
 """`LangGraphBackend`: one run of the graph for each turn, and another after each interrupt."""
 
+import sys
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, Final
 
 from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
@@ -27,6 +29,7 @@ class LangGraphBackend(Backend):
 
     `input` makes the graph's input for a turn, if that is not `{"messages": ...}`, and `context`
     its runtime context. `on_interrupt` returns the value with which an interrupt is resumed.
+    A graph that has no name gets `default_name`, or else that of the file which serves it.
     """
 
     def __init__(
@@ -36,8 +39,10 @@ class LangGraphBackend(Backend):
         input: Callable[[Turn], Any] | None = None,
         context: Callable[[Turn], Any] | None = None,
         on_interrupt: Callable[[Turn, Interrupt[Any]], Awaitable[Any]] = interrupts.answer,
+        default_name: str = "",
     ) -> None:
         self._graph = graph.compile() if isinstance(graph, StateGraph) else graph
+        self._default_name = default_name or Path(sys._getframe(1).f_code.co_filename).stem
         self._input = input
         self._context = context
         self._on_interrupt = on_interrupt
@@ -48,7 +53,8 @@ class LangGraphBackend(Backend):
 
     @property
     def name(self) -> str:
-        return self._graph.get_name()
+        # Or unrelated graphs would list, and go on with, each other's sessions.
+        return self._default_name if (own := self._graph.get_name()) == "LangGraph" else own
 
     async def reply(self, turn: Turn) -> str | None:
         graph = self._graph.copy({"checkpointer": await LogSaver.load(turn)})

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, Final, NoReturn
 
 from acp_host.codec import Json
-from acp_host.conversation import asks, rewinds
+from acp_host.conversation import asks, forms, rewinds
 from acp_host.conversation.events import (
     FINAL_STATUSES,
     chunk_text,
@@ -191,10 +191,16 @@ class Output:
 
     @must_await
     async def elicit(self, message: str, schema: Json) -> Json | None:
-        """Ask the user to fill in a form. None if they decline, or no client can show one."""
+        """Ask the user to fill in a form. None if it is declined, misfilled or cannot be shown."""
         params = {"mode": "form", "message": message, "requestedSchema": schema}
         result = await self.ask(asks.ELICITATION, params)
-        return result.get("content") or {} if result.get("action") == "accept" else None
+        if result.get("action") != "accept":
+            return None
+        content: Json = result.get("content") or {}
+        if why := forms.misfit(params, content):
+            await self.tell(f"The answer does not fit the form, and was not used. {why}")
+            return None
+        return content
 
     async def ask(self, method: str, params: Json) -> Json:
         """Put a whole permission request (v2-shaped) or elicitation to every client."""

@@ -113,12 +113,12 @@ class Redactor:
             self._pattern = None
 
 
-def described(error: BaseException, env: Mapping[str, str] = os.environ) -> RpcError:
+def described(error: BaseException, env: Mapping[str, str] | None = None) -> RpcError:
     """An error for clients and the log. A library's message may quote the key that it was given."""
     if (result := RpcError.describing(error)) is error:
         return result
     secrets = Redactor()
-    for name, value in (*os.environ.items(), *env.items()):
+    for name, value in {*os.environ.items(), *(env or {}).items()}:
         secrets.add_key(value if SECRET_NAME.search(name) and not os.path.isabs(value) else None)
         secrets.add_arguments([value] if "://" in value else [])
     return RpcError(result.code, secrets.clean(result.message), result.data)

@@ -11,7 +11,7 @@ from typing import Any, Final, cast
 from acp_host.codec import Json
 from acp_host.conversation import asks, queue, turns
 from acp_host.conversation.commands import Prompt
-from acp_host.conversation.events import Fact, host_notice
+from acp_host.conversation.events import Event, Fact, host_notice
 from acp_host.conversation.facts import Held
 from acp_host.conversation.fold import Key
 from acp_host.conversation.phases import Phase, Step
@@ -125,8 +125,7 @@ class Runner:
     async def _take(self, seq: int) -> None:
         """Act on the prompt that is held at this place in the log."""
         node, imported = self.node, seq <= self.journal.tip.imported
-        await self.journal.flush()
-        held = await self.services.read(lambda conn, key: event_at(conn, key, seq))
+        held = await self._event_at(seq)
         prompt = cast(Held, held.update)
         awaited = not imported and await node.cluster.is_running(prompt["host"])
         self._step(Step.FETCHED)
@@ -144,6 +143,10 @@ class Runner:
                 case queue.Fate.RUN:
                     self._insert(prompt, held.actor)
         self._advance()
+
+    async def _event_at(self, seq: int) -> Event:
+        await self.journal.flush()
+        return await self.services.read(lambda conn, key: event_at(conn, key, seq))
 
     def _insert(self, prompt: Held, actor: str | None) -> None:
         extra = {"_meta": prompt["meta"]} if prompt.get("meta") else {}
@@ -231,7 +234,7 @@ class Runner:
             return {"stopReason": reason}
         except Exception as error:
             session = self.lifetime.session
-            described = secrets.described(error, session.env if session else {})
+            described = secrets.described(error, session.env if session else None)
             if described is not error and not self._ending and not self.journal.failure:
                 logger.error("The backend failed in session %s", self.shared.id, exc_info=error)
             return endings.failure(described)
@@ -317,8 +320,13 @@ class Runner:
         self.attendance.notify_of_questions(self.journal)
         if self.attendance.is_overdue():
             self.attendance.reset()
-            self.journal.add(*queue.abandonment(self.state, self.node.unattended))
-            self.spawn(self.close(None))
+            self.spawn(self._abandon())
+
+    async def _abandon(self) -> None:
+        places = [held["seq"] for _, held in queue.in_order(self.state)]
+        held = [cast(Held, (await self._event_at(seq)).update) for seq in places]
+        self.journal.add_all(queue.abandonment(self.state, self.node.unattended, held))
+        await self.close(None)
 
     @property
     def _is_resumable(self) -> bool:

@@ -229,7 +229,7 @@ def _narrowed(items: Iterable[Item], wanted: Filter) -> Iterator[Item]:
         else:
             if isinstance(item, Entity):
                 actor, item_id = (
-                    item.audit.get("by") if item.audit.get("permission") != audit.MODE else None,
+                    item.audit.get("by") if item.permission != audit.MODE else None,
                     item.id,
                 )
             elif isinstance(item, Ask):

@@ -211,7 +211,7 @@ def _cut_short(item: Item, seq: int, died_at: int) -> Item:
         return replace(item, is_abandoned=True)
     if isinstance(item, Entity) and audit.status_of(item) not in (None, "unknown", *_ENDED):
         change = {"status": "interrupted", "ended_at": died_at}
-        if item.audit.get("permission") == "waiting":
+        if item.permission == "waiting":
             change["permission"] = "cancelled"
         item.audit = audit.changed(item.audit, seq, change)
     return item
