@@ -49,7 +49,7 @@ class Field:
         if isinstance(schema.get("enum"), list):
             return {str(value): str(value) for value in schema["enum"]}
         titled = objects(schema.get("oneOf") or schema.get("anyOf"))
-        return {str(o.get("const")): str(o.get("title", o.get("const"))) for o in titled}
+        return {str(o["const"]): str(o.get("title", o["const"])) for o in titled if "const" in o}
 
     def read(self, *texts: str) -> Any:
         """The value of what was typed. Only an array takes more than one text."""
@@ -94,6 +94,27 @@ class Field:
         if type(number) is not int and (self.kind == "integer" or type(number) is not float):
             raise ValueError("Type a whole number." if self.kind == "integer" else "Type a number.")
         return number
+
+
+def flattened(schema: Json) -> Json:
+    """The protocol's forms have neither references nor nulls, and pydantic's schemas have both."""
+    named = typed(schema, "$defs", dict) or {}
+
+    def plain(field: Any, is_item: bool = False) -> Any:
+        if not isinstance(field, dict):
+            return field
+        branches = [each for each in objects(field.get("anyOf")) if each.get("type") != "null"]
+        if len(branches) == 1 and "const" not in branches[0]:
+            field = branches[0] | {name: field[name] for name in field if name != "anyOf"}
+        target = typed(named, str(field.get("$ref")).removeprefix("#/$defs/"), dict)
+        if target and "enum" in target:
+            field = target | {name: field[name] for name in field if name != "$ref"}
+        items = {"items": plain(field["items"], True)} if "items" in field and not is_item else {}
+        return {name: value for name, value in field.items() if value is not None} | items
+
+    if not (properties := typed(schema, "properties", dict)):
+        return schema
+    return schema | {"properties": {name: plain(field) for name, field in properties.items()}}
 
 
 def fields_of(params: Json) -> list[Field]:

@@ -140,24 +140,22 @@ class Link:
     async def run(self) -> None:
         status, stderr = None, ""
         try:
-            self._channel = channel = await self._open_channel(self.redactor)
-        except Exception as error:
-            self.stop(f"could not be started: {error}")
-        else:
+            self._tasks.spawn(self._talk()).add_done_callback(lambda _: self.stop(""))
+            await self._stopping.wait()
+        finally:
+            await self._tasks.close()
             try:
-                channel.write(b"".join(self._unsent))
-                self._tasks.spawn(self._read(channel)).add_done_callback(lambda _: self.stop(""))
-                await self._stopping.wait()
-            finally:
-                await self._tasks.close()
-                status, stderr = await channel.close()
+                if self._channel:
+                    status, stderr = await self._channel.close()
+            except Exception as error:
+                stderr = f"Closing its channel failed: {error!r}"
         why = self._why or ("stopped" if status is None else f"exited with status {status}")
-        message = self.redactor.clean(f"The agent {self.name} {why}")
+        message = f"The agent {self.name} {why}"
         if self._junk:
             message += f". It printed something that is not ACP: {self._junk[-1]}"
         if stderr:
             message += f". The end of its stderr:\n{stderr}"
-        self.failure = RpcError(INTERNAL_ERROR, message)
+        self.failure = RpcError(INTERNAL_ERROR, self.redactor.clean(message))
         try:
             await self._receiver.lost(self.failure)
             while self.pending:
@@ -170,7 +168,18 @@ class Link:
         if self._channel is None:
             self._unsent.append(frame)
         elif self.alive:
-            self._channel.write(frame)
+            try:
+                self._channel.write(frame)
+            except Exception as error:
+                self.stop(f"could not be written to: {error!r}")
+
+    async def _talk(self) -> None:
+        try:
+            self._channel = await self._open_channel(self.redactor)
+            self._write(b"".join(self._unsent))
+            await self._read(self._channel)
+        except Exception as error:
+            self.stop(f"was lost: {error!r}" if self._channel else f"could not be started: {error}")
 
     async def _read(self, channel: Channel) -> None:
         decoder = jsonrpc.LineDecoder(loads=loads_as_javascript)

@@ -1,8 +1,11 @@
 """Which of a client's answers fit a form."""
 
-import pytest
+from enum import Enum
 
-from acp_host.conversation.forms import misfit
+import pytest
+from pydantic import BaseModel
+
+from acp_host.conversation.forms import fields_of, flattened, misfit
 
 FIELDS = {
     "name": {"type": "string", "maxLength": 3},
@@ -30,3 +33,15 @@ def test_these_fit(more):
 )
 def test_a_misfit_is_named(name, value):
     assert misfit(PARAMS, {"name": "Ada", name: value}).startswith(f"{name}: ")
+
+
+def test_a_pydantic_model_becomes_a_plain_form():
+    class Form(BaseModel):
+        note: str | None = None
+        colors: list[Enum("Color", {"R": "red", "B": "blue"})] | None = None
+
+    params = {"requestedSchema": flattened(Form.model_json_schema())}
+    shown = [(field.kind, [*field.choices]) for field in fields_of(params)]
+    assert shown == [("string", []), ("array", ["red", "blue"])]
+    assert misfit(params, {"note": "a", "colors": ["red"]}) is None
+    assert misfit(params, {"colors": ["green"]}) == "colors: Choose from: red, blue."

@@ -6,7 +6,7 @@ from langgraph.types import Interrupt
 from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from acp_host.toolkit import Entity, Json, Turn
+from acp_host.toolkit import Entity, Json, Turn, omit
 
 _TITLES: Final = ("question", "message", "title", "description")
 
@@ -33,11 +33,9 @@ async def answer(turn: Turn, interrupt: Interrupt[Any]) -> Any:
         about = calls[0].id if len(calls) == 1 else None  # with several, nothing says which
         return await turn.approve(title, description=details, tool_call=about)
     is_form = schema.get("type") == "object"
-    form = (
-        schema
-        if is_form
-        else {"type": "object", "properties": {"answer": schema}, "required": ["answer"]}
-    )
+    named_parts = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+    one_field = {"type": "object", "properties": {"answer": omit(schema, "$defs")}}
+    form = schema if is_form else one_field | {"required": ["answer"]} | named_parts
     if (filled := await turn.elicit(title, form)) is None:
         raise UnansweredError
     return filled if is_form else filled.get("answer")

@@ -192,7 +192,7 @@ class Output:
     @must_await
     async def elicit(self, message: str, schema: Json) -> Json | None:
         """Ask the user to fill in a form. None if it is declined, misfilled or cannot be shown."""
-        params = {"mode": "form", "message": message, "requestedSchema": schema}
+        params = {"mode": "form", "message": message, "requestedSchema": forms.flattened(schema)}
         result = await self.ask(asks.ELICITATION, params)
         if result.get("action") != "accept":
             return None
