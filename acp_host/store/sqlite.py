@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Final, cast
+from urllib.parse import quote
 from weakref import WeakSet
 
 from sqlalchemy import Connection, Select, Table, column, create_engine, select, table, text
@@ -66,6 +67,11 @@ _UNLISTED = Statement(
 )
 _search = table("search", column("rowid"), column("search"))
 _opened: WeakSet[Sqlite] = WeakSet()
+
+
+def _uri(path: Path, options: str) -> str:
+    """Not by `Path.as_uri`, which imports an HTTP client."""
+    return f"file:{quote(os.fsencode(path.as_posix()), safe='/:')}?{options}"
 
 
 def is_database_file(path: Path) -> bool:
@@ -209,7 +215,7 @@ class Sqlite(Database):
 
     def _connect(self) -> sqlite3.Connection:
         self._check_in_place()
-        uri = f"{self.path.as_uri()}?{'mode=ro&immutable=1' if self._frozen_as else 'mode=rw'}"
+        uri = _uri(self.path, "mode=ro&immutable=1" if self._frozen_as else "mode=rw")
         conn = sqlite3.connect(uri, timeout=BUSY_TIMEOUT, uri=True, check_same_thread=False)
         try:
             conn.executescript(_PRAGMAS)
@@ -356,7 +362,7 @@ class Sqlite(Database):
         return True
 
     def is_alive(self, conn: Connection, host_id: str) -> bool:
-        uri = f"{(self._lock_folder / host_id).as_uri()}?mode=ro"
+        uri = _uri(self._lock_folder / host_id, "mode=ro")
         try:
             with closing(sqlite3.connect(uri, timeout=0, uri=True)) as probe:
                 probe.execute("PRAGMA schema_version")

@@ -20,7 +20,7 @@ from acp_host.protocol import from_v1
 from acp_host.protocol.capabilities import Client
 from acp_host.protocol.dialect import Dialect
 from acp_host.protocol.dialect_v1 import V1Dialect
-from acp_host.store import blocking, history, notes, replay, sessions, tables
+from acp_host.store import history, notes, replay, sessions, tables
 from acp_host.store.activity import abandoned_keys
 from acp_host.store.append import Tip
 from acp_host.store.database import Location
@@ -47,7 +47,9 @@ class Store(Engine):
         cls, db: Location | None = None, *, create: bool = True
     ) -> AbstractContextManager[Any]:
         """For synchronous code: `with Store.blocking(db) as store`, and no `await` or `async`."""
-        return blocking.opened(cls(db, create=create))
+        from acp_host.store.blocking import opened
+
+        return opened(cls(db, create=create))
 
     async def create(
         self, cwd: Location, *, session_id: str | None = None, owner: str | None = None

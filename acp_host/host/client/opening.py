@@ -22,7 +22,6 @@ from acp_host.protocol.capabilities import REPLAY_AFTER
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 from acp_host.store.errors import StoreError
 from acp_host.store.journal import new_session_id
-from acp_host.store.maintenance import fork as forking
 
 
 async def new(connection: ClientState, call: Call) -> None:
@@ -60,6 +59,8 @@ async def resume(connection: ClientState, call: Call) -> None:
 
 
 async def fork(connection: ClientState, call: Call) -> None:
+    from acp_host.store.maintenance import fork as forking
+
     request = requests.ForkSession.read(call.params, connection.lenient)
     settings, values = await _checked_settings(connection, request)
     caller, fork_id = connection.peer.caller, new_session_id()
