@@ -119,6 +119,7 @@ class LogReader:
         """The next entries, up to and including `until`. Empty at the end."""
         entries: list[Entry] = []
         size, base, like_seq = 0, position(self.session, 0), None
+        like: _First
         span = {"first": base + self.after + 1, "last": base + until, "end": base + MAX_SEQ}
         cursor = _PAGE.run(conn, lane=lane_of(self.session), **span)
         try:
@@ -133,6 +134,7 @@ class LogReader:
                 elif ref is None:
                     entries.append(Run(last, at, turn, message_id, actor, kind, [text]))
                     size += len(text)
+                    like_seq, like = last, (at, (turn, message_id, actor, kind))
                 else:
                     if ref != like_seq:
                         like_seq, like = ref, self._first(conn, ref)

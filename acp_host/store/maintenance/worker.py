@@ -29,7 +29,7 @@ class Worker:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.id = os.urandom(12).hex()
-        self._worked = 0.0
+        self._worked = self._stopped_at = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -40,12 +40,14 @@ class Worker:
     @contextmanager
     def write(self) -> Iterator[Connection]:
         if self._worked >= _SHIFT / 2:
-            time.sleep(max(REST, min(self._worked / 4, _SHIFT)))  # more may be waiting by now
+            rest = max(REST, min(self._worked / 4, _SHIFT))  # more may be waiting by now
+            time.sleep(max(self._stopped_at + rest - time.monotonic(), 0))
             self._worked = 0.0
         start = time.monotonic()
         with self.database.write() as conn:
             yield conn
-        self._worked += time.monotonic() - start
+        self._stopped_at = time.monotonic()
+        self._worked += self._stopped_at - start
 
     def repeat(self, step: Callable[[Connection], bool], shift: float = _SHIFT) -> None:
         """Take small steps until one returns False, as many to a transaction as fit a shift."""
