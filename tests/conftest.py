@@ -1,6 +1,7 @@
 """Fixtures for every test. tests/support/__init__.py lists the parts behind them."""
 
 import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -32,6 +33,12 @@ def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "backstop(seconds): how long before a test counts as hung")
+
+
+def pytest_collection_finish():
+    # Or each collection of garbage would look through every framework that some test imports.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_report_header():

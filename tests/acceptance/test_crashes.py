@@ -154,11 +154,13 @@ def full_disk(db, client):
     """No write succeeds: by a file size limit on SQLite, by a trigger on PostgreSQL."""
     if is_postgres(db):
         body = "BEGIN RAISE disk_full USING MESSAGE = 'the disk is full'; END"
-        sql(db, f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $${body}$$")
+        function = "FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS"
+        sql(db, f"CREATE {function} $${body}$$")
         for table in tables(db):
             sql(db, f"CREATE TRIGGER no_room BEFORE INSERT ON {table} EXECUTE FUNCTION refuse()")
         yield
-        sql(db, "DROP FUNCTION refuse CASCADE")
+        # Dropping the triggers would lock every table, and could deadlock with the host.
+        sql(db, f"CREATE OR REPLACE {function} $$BEGIN RETURN NULL; END$$")
     else:
         prlimit = require(getattr(resource, "prlimit", None), "this system has no prlimit")
         pid, size = client.wire.process.pid, 4096  # less than one frame of the WAL

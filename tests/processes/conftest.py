@@ -23,7 +23,7 @@ def install(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def editor(connect, cli, install, tmp_path, sqlite_db):
+def editor(connect, cli, tmp_path, sqlite_db):
     """`editor(version, *options)` runs `acp-host stdio` as an editor would, and gives a client."""
 
     def editor(version=2, *options, db=sqlite_db, backend=SPEC, env=None, cwd=tmp_path):

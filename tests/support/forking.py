@@ -5,6 +5,7 @@ process of its own, which can be signalled and killed. Any other command, or one
 would change how Python starts, is run in the ordinary way.
 """
 
+import asyncio
 import atexit
 import contextlib
 import fcntl
@@ -19,6 +20,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -149,7 +151,23 @@ def _import_everything(extra):
     for name in (*LIBRARIES, *ours, *(EXTRAS[extra][1] if extra else ())):
         with contextlib.suppress(ImportError):  # of an extra that is not installed
             importlib.import_module(name)
+    _warm_up()
     gc.freeze()
+
+
+def _warm_up():
+    """One turn, for what a host builds on first use: validators, SQL and more imports."""
+    from acp_host import testing
+    from tests.support.backends import scripted
+
+    async def one_turn():
+        async with testing.connect(scripted) as client:
+            await client.prompt("hello")
+
+    asyncio.run(one_turn())
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join()
+    tempfile.tempdir = None  # a test may name another
 
 
 def _serve(requests):

@@ -138,12 +138,20 @@ def new_page(browser):
 
     `page.requests` has what it asked for.
     """
+    from playwright.sync_api import Error
+
+    def leave(context):
+        """It is closed with the browser: on its own, that has no time limit, and can hang."""
+        for page in context.pages:
+            with contextlib.suppress(Error):
+                page.goto("about:blank", timeout=5000)
+
     faults = []
     with contextlib.ExitStack() as cleanup:
 
         def new_page(site=None, token="admin", **options):
             context = browser.new_context(timezone_id="Asia/Tokyo", locale="en-GB", **options)
-            cleanup.callback(context.close)
+            cleanup.callback(leave, context)
             context.set_default_timeout(PATIENCE * 1000)
             page = context.new_page()
             page.requests = []
