@@ -61,18 +61,20 @@ def model_hosts(rig):
 
     def ceiling(python):
         alone = [python, *program, "alone", str(chunks)]
-        return f"{float(subprocess.check_output(alone, env=rig.env)):,.0f}/s"
+        return float(subprocess.check_output(alone, env=rig.env))
 
     rival_python = rig.rival_python("pydantic-acp==1.10.0")
     with (
         rig.spawn(rival_python, *program, "pydantic-acp", rig.sqlite()) as rival,
         rig.spawn(sys.executable, *program, "acp-host", rig.sqlite()) as host,
     ):
-        theirs, ours = rig.medians(lambda: rate(rival), lambda: rate(host))
-    result = f"{ceiling(sys.executable)} in our version, {ceiling(rival_python)} in pydantic-acp's"
+        theirs, ours, alone = rig.medians(
+            lambda: rate(rival), lambda: rate(host), lambda: ceiling(sys.executable)
+        )
+    result = f"{alone:,.0f}/s in our version, {ceiling(rival_python):,.0f}/s in pydantic-acp's"
     rig.report("pydantic-ai alone, with no host or client", result)
     rig.report("pydantic-acp with its file store", f"{theirs:,.0f}/s", rate=theirs)
-    result = f"{ours:,.0f}/s, {ours / theirs:.1f} x pydantic-acp"
+    result = f"{ours:,.0f}/s, {ours / theirs:.1f} x pydantic-acp, {ours / alone:.0%} of it alone"
     rig.report("the model backend, same pydantic-ai agent", result, ours)
 
 

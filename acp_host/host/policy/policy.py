@@ -10,6 +10,7 @@ from acp_host.codec import Json, storable
 from acp_host.conversation import asks
 from acp_host.conversation.events import objects
 from acp_host.host.api import hooks
+from acp_host.host.policy import file
 from acp_host.host.policy.rules import ACTIONS, PermissionRequest, deciding
 from acp_host.protocol.errors import INVALID_PARAMS, RpcError
 from acp_host.tasks import logger
@@ -36,8 +37,6 @@ class Policy:
         self._modes = [*ASKING_MODES, *([modes] if isinstance(modes, str) else modes)]
         self._function = source if callable(source) else None
         if not callable(source):
-            from acp_host.host.policy import file
-
             self._rules, permitted = file.read(Path(source).expanduser())
             self._modes += permitted
 
