@@ -131,11 +131,11 @@ def _import_agent(command: tuple[str, ...], db: str | None, results: Counter[str
             rows = await agent.rows()
             if not rows:
                 click.echo("The agent lists no sessions.")
-            async for row, (result, reason) in agent.take_all(rows):
+            for number, row in enumerate(rows, 1):
+                result, reason = await agent.take(row)
                 results[result] += 1
                 about = f"{row['sessionId']} {row.get('title') or ''}"[:100].strip()
-                progress = f"[{results.total()}/{len(rows)}]"
-                line = f"{progress} {result}: {about}" + (reason and f": {reason}")
+                line = f"[{number}/{len(rows)}] {result}: {about}" + (reason and f": {reason}")
                 click.echo(terminal.safe_line(line), err=True)
 
     try:

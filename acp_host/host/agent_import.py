@@ -1,9 +1,7 @@
-"""Adopting all of a wrapped agent's sessions, as a client that opens each of them."""
+"""Adopting all of a wrapped agent's sessions, as a client that opens each in turn."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from itertools import batched
 from typing import Final, Literal, NamedTuple
 
 from acp_host._version import __version__
@@ -31,9 +29,6 @@ _INTRODUCTION: Final = {
     },
 }
 
-# Each ends with a wait for any late replay. An agent may start a process for each.
-_AT_ONCE: Final = 6
-
 Result = Literal[
     "adopted", "extended", "unchanged", "left deleted", "left in use", "left handed over", "failed"
 ]
@@ -59,12 +54,7 @@ class Importer:
         listed.importing = await listed.fetch({})
         return sorted(listed.importing.values(), key=active_at)
 
-    async def take_all(self, rows: list[Json]) -> AsyncIterator[tuple[Json, Outcome]]:
-        for some in batched(rows, _AT_ONCE, strict=False):
-            for pair in zip(some, await asyncio.gather(*map(self._take, some)), strict=True):
-                yield pair
-
-    async def _take(self, row: Json) -> Outcome:
+    async def take(self, row: Json) -> Outcome:
         names, agent_id = self._connection.peer.backend_names, row["sessionId"]
         known, taken = await self._connection.store.reading(
             lambda c: (agents.session_ids(c, names, [agent_id]), agents.in_use(c, [agent_id]))
