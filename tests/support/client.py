@@ -145,6 +145,7 @@ class Client:
         self._ids = itertools.count(1)
         self._handed_out = 0
         self._changed = threading.Condition()
+        self._closed = False
         self._sending = threading.Lock()
         self._reading = threading.Event()
         self._reading.set()
@@ -339,6 +340,7 @@ class Client:
 
     def close(self):
         """Drop the connection (SIGKILL, for a spawned host) and read what was on its way."""
+        self._closed = True
         self.wire.close()
         self.start_reading()
         self._reader.join(PATIENCE)
@@ -375,4 +377,9 @@ class Client:
                 call._position = len(self.frames) - 1
             self._changed.notify_all()
         if "id" in frame and (handler := self.handlers.get(frame.get("method"))):
-            self.answer(frame, handler(frame["params"]))
+            result = handler(frame["params"])
+            try:
+                self.answer(frame, result)
+            except Exception:
+                if not self._closed:  # else it was on its way when this client left
+                    raise
