@@ -86,45 +86,22 @@ class _Source:
         self.chain = GENESIS
         self._lines = lines
         self._state = State()
-        self._reader = records.EventReader()
 
-    def entries(self, until: int) -> Iterator[Entry]:
-        """Plain text chunks come in runs, so that they are stored as compactly as by a host."""
-        state, run, size = self._state, None, 0
+    def events(self, until: int) -> Iterator[Event]:
         with self._lines.blamed():
-            while state.head < until:
-                record = self._next_record()
-                event = self._reader.event(record)
-                self._check_place(event, record)
-                text = chunk_text(event.update)
-                size += len(event.raw)
-                if run and text is not None and size < _RUN_BYTES and _continues(run, event):
-                    run.texts.append(text)
-                    state.head = run.last_seq = event.seq
-                    continue
-                _check_meaning(event, state)
-                state.apply(event)
-                if run:
-                    yield run
-                run, size = _as_run(event, text), len(event.raw)
-                if run is None:
-                    yield event
-        if run:
-            yield run
+            while self._state.head < until:
+                yield self._next()
 
     def skip(self, until: int) -> None:
-        for _ in self.entries(until):
+        for _ in self.events(until):
             pass
 
-    def _next_record(self) -> Json:
-        head, record = self.head, self._lines.next()
+    def _next(self) -> Event:
+        head, seq, record = self.head, self._state.head + 1, self._lines.next()
         if record is None or record.get("type") in ("session", "purge"):
-            reached = self._state.head
-            raise ValueError(f"session {head.session_id} ends at event {reached} of {head.events}")
-        return record
-
-    def _check_place(self, event: Event, record: Json) -> None:
-        if event.seq != (seq := self._state.head + 1):
+            raise ValueError(f"session {head.session_id} ends at event {seq - 1} of {head.events}")
+        event = records.read_event(record)
+        if event.seq != seq:
             raise ValueError(f"event {seq} was expected, not {event.seq}")
         self.chain = extend_chain(self.chain, event)
         if str(record.get("check")).lower() != records.check_of(self.chain):
@@ -132,8 +109,11 @@ class _Source:
                 f"event {seq} does not match its check: its text, or the order of its update's "
                 "fields, was changed after the export"
             )
-        if seq == self.head.events and self.chain != self.head.chain:
+        if seq == head.events and self.chain != head.chain:
             raise ValueError(f"the events do not add up to the chain on line {self.line}")
+        _check_meaning(event, self._state)
+        self._state.apply(event)
+        return event
 
 
 def _check_meaning(event: Event, state: State) -> None:
@@ -183,15 +163,32 @@ def _check_fact(event: Event) -> None:
             raise ValueError(f"a subagent cannot have a {inner} update")
 
 
-def _as_run(event: Event, text: str | None) -> Run | None:
+def _in_runs(events: Iterable[Event]) -> Iterator[Entry]:
+    """Gather plain text chunks, so that they are stored as compactly as a host stores them."""
+    run: Run | None = None
+    size = 0
+    for event in events:
+        alone = _as_run(event)
+        size += len(event.raw)
+        if run and alone and _stamp(run) == _stamp(alone) and size < _RUN_BYTES:
+            run.texts += alone.texts
+            run.last_seq += 1
+            continue
+        if run:
+            yield run
+        run, size = alone, len(event.raw)
+        if alone is None:
+            yield event
+    if run:
+        yield run
+
+
+def _as_run(event: Event) -> Run | None:
+    text = chunk_text(event.update)
     if text is None or event.message_id is None:
         return None
     run = Run(event.seq, event.at, event.turn, event.message_id, event.actor, event.kind, [text])
-    return run if _continues(run, event) else None
-
-
-def _continues(run: Run, chunk: Event) -> bool:
-    return _stamp(run) == _stamp(chunk) and chunk.raw.startswith(run.opening)
+    return run if event.raw.startswith(run.opening) else None
 
 
 def _import_session(worker: Worker, source: _Source) -> Outcome:
@@ -205,7 +202,7 @@ def _import_session(worker: Worker, source: _Source) -> Outcome:
                 raise ConflictError(f"Session {session_id} is here already, with other events")
             if known.head >= total:
                 return Outcome(session_id, "unchanged")
-        rest = batches(source.entries(total))
+        rest = batches(_in_runs(source.events(total)))
         first = list(islice(rest, _BATCHES_AT_ONCE + 1))
         if len(first) <= _BATCHES_AT_ONCE:
             _write_at_once(worker, source.head, known, chain.from_iterable(first))

@@ -21,7 +21,6 @@ from acp_host.store.maintenance.worker import Progress, unwatched
 FORMAT: Final = 1
 MAX_LINE: Final = 6 * MAX_EVENT_BYTES + 8192  # an export spells a control character in six
 _CHECK_BYTES: Final = 4
-_STAMP: Final = ("at", "turn", "messageId", "actor")
 _EPOCH: Final = to_datetime(0)
 _LATEST: Final = 8000 * 365 * 86_400_000  # early enough to show in any time zone
 _time_text = lru_cache(1)(rfc3339)
@@ -71,29 +70,20 @@ def event_line(event: Event, link: bytes) -> bytes:
     return b'%b,"update":%b}\n' % (dumps(header)[:-1], event.raw)
 
 
-class EventReader:
-    """Most events have the stamp of the one before, which is then not checked again."""
-
-    def __init__(self) -> None:
-        self._given: list[Any] = []
-        self._stamp: tuple[int, int | None, str | None, str | None]
-
-    def event(self, record: Json) -> Event:
-        update = record.get("update")
-        if not isinstance(update, dict):
-            raise ValueError("the update must be an object")
-        seq, given = _number(record, "seq"), [record.get(name, ...) for name in _STAMP]
-        given.append(update.get("sessionUpdate"))
-        if given != self._given:
-            checked_id(given[-1], "sessionUpdate")
-            self._stamp = (
-                UNKNOWN_TIME if given[0] is None else read_time(record, "at"),
-                None if record.get("turn") is None else _number(record, "turn"),
-                optional_id(record, "messageId"),
-                optional_id(record, "actor"),
-            )
-            self._given = given
-        return Event(seq, *self._stamp, update, dumps_within(update, DEEPEST))
+def read_event(record: Json) -> Event:
+    update = record.get("update")
+    if not isinstance(update, dict):
+        raise ValueError("the update must be an object")
+    checked_id(update.get("sessionUpdate"), "sessionUpdate")
+    return Event(
+        _number(record, "seq"),
+        UNKNOWN_TIME if record.get("at", ...) is None else read_time(record, "at"),
+        None if record.get("turn") is None else _number(record, "turn"),
+        optional_id(record, "messageId"),
+        optional_id(record, "actor"),
+        update,
+        dumps_within(update, DEEPEST),
+    )
 
 
 def optional_id(record: Json, name: str) -> str | None:
