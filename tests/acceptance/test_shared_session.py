@@ -246,7 +246,7 @@ def test_whoever_comes_back_is_told_why_work_stopped_and_what_was_dropped(shared
     client.close()
     eventually(lambda: sql(sqlite_db, "SELECT stop_reason FROM acp_turns") == [("cancelled",)])
     why, dropped = host.join(1).load(session).notices
-    assert "--unattended" in why
+    assert "No client was attached for 0.2 seconds" in why and "--unattended" in why
     assert "my follow-up " * 50 in dropped
 
 
